@@ -1,0 +1,70 @@
+"""The one schema of a job."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+Task = Literal["multiclass", "binary", "multilabel", "regression"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class DataConfig(Section):
+    name: str | None = None
+    root: Path = Path("data")
+    path: Path | None = None
+    undirected: bool | None = None
+    split: int = Field(0, ge=0)
+    task: Literal["auto"] | Task = "auto"
+
+
+class ModelConfig(Section):
+    conv: Literal["transformer", "gat", "agnn", "gcn", "sage"] = "transformer"
+    kernel: Literal["fused", "unfused"] = "fused"
+    block: Literal["residual", "plain"] = "residual"
+    layers: int = Field(3, ge=1)
+    hidden: int = Field(128, ge=1)
+    heads: int = Field(8, ge=1)
+    dropout: float = Field(0.2, ge=0, lt=1)
+    attention_dropout: float = Field(0.0, ge=0, lt=1)
+    class_: str | None = Field(None, alias="class", pattern=r"^[\w.]+:[\w.]+$")
+    args: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _heads_share_the_width(self) -> Self:
+        if self.conv in ("transformer", "gat") and self.hidden % self.heads:
+            raise ValueError(f"hidden ({self.hidden}) must be a multiple of heads ({self.heads})")
+        return self
+
+
+class TrainConfig(Section):
+    epochs: int = Field(200, ge=1)
+    lr: float = Field(3e-3, gt=0)
+    weight_decay: float = Field(0.01, ge=0)
+    schedule: Literal["constant", "cosine"] = "constant"
+    warmup: int = Field(0, ge=0)
+    clip: float | None = Field(1.0, gt=0)
+    patience: int | None = Field(None, ge=1)
+    edge_dropout: float = Field(0.0, ge=0, lt=1)
+    seed: int = Field(0, ge=0, lt=2**63)
+    precision: Literal["fp32", "bf16"] = "fp32"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    eval_every: int = Field(5, ge=1)
+    checkpoint_every: int = Field(50, ge=1)
+
+
+class ParallelConfig(Section):
+    strategy: Literal["auto", "single", "gp-ag", "gp-a2a"] = "auto"
+    partition: Literal["balanced", "equal"] = "balanced"
+    cluster: str | None = None
+
+
+class Config(Section):
+    data: DataConfig
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    parallel: ParallelConfig = ParallelConfig()
+    output: Path | None = None
