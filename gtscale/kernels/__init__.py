@@ -1,0 +1,1 @@
+"""Sparse operators on one device: the graph, the differentiable operators and their backends."""

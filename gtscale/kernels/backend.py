@@ -1,0 +1,108 @@
+"""What a backend computes. The operators check shapes and allocate; a backend fills every output element.
+
+Shapes: R rows, C columns, E edges, H heads, D and Dv channels a head, F edge features.
+
+Types: gathered tensors (q, k, v, x, the output's gradient) share one *storage* type. Sums are taken in the
+*sum* type, which is fp32 unless storage is fp64. Tensors marked "either" may each have either of the two.
+
+Layout: the `[H, D]` block of a node is contiguous, but the stride from node to node is arbitrary and no
+more than the element's alignment may be assumed. Every other tensor is contiguous. Edge tensors are
+indexed by edge id (`Csr.edge_ids`). Any of R, C, E and H may be zero.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from gtscale.kernels.csr import Csr
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Dropout of element `(id, channel)`; `hashing.keep` defines which are kept, and they grow by 1 / (1 - rate)."""
+
+    rate: float  # above 0, below 1
+    key: int  # 63 bits
+    ids: Tensor | None  # int64: the global id of each local node or edge id; None when they are the same
+    first_channel: int  # the global number of local head or channel 0
+
+
+@dataclass(frozen=True)
+class AttentionInputs:
+    """For edge `e = (j -> i)` and each head, with `t = edge_query[i] . edge_attr[e]` (0 without them):
+
+    dot       score = scale * (q[i] . k[j] + t)
+    additive  score = leaky_relu(q[i] + k[j] + t, negative_slope)        D = 1; `scale` is unused
+    a = dropout(softmax of the scores over i's edges that `edge_mask` keeps)
+    """
+
+    q: Tensor  # [R, H, D]
+    k: Tensor  # [C, H, D]
+    v: Tensor  # [C, H, Dv]
+    scale: float
+    negative_slope: float | None = None  # None selects dot scores
+    edge_query: Tensor | None = None  # [R, H, F], sum type, contiguous; given with edge_attr
+    edge_attr: Tensor | None = None  # [E, F], sum type
+    edge_mask: Tensor | None = None  # [E] bool
+    noise: Noise | None = None  # over (edge id, head)
+
+    @property
+    def reads_edge_ids(self) -> bool:
+        return self.edge_attr is not None or self.edge_mask is not None or self.noise is not None
+
+
+@dataclass(frozen=True)
+class AttentionOutputs:
+    """All contiguous and in the sum type. A row with no kept edge gets zeros, and -inf in `lse`."""
+
+    out: Tensor  # [R, H, Dv]: sum of a * v[j]
+    edge_out: Tensor | None  # [R, H, F]: sum of a * edge_attr[e]; present with edge_attr
+    lse: Tensor  # [R, H]: natural log of the sum of exp(score), before dropout
+
+
+@dataclass(frozen=True)
+class AttentionGradients:
+    """`out` and `edge_out` are given, the rest are to be filled."""
+
+    out: Tensor  # [R, H, Dv], storage type
+    edge_out: Tensor | None  # [R, H, F], sum type, contiguous; present with edge_attr
+    q: Tensor  # storage type
+    k: Tensor  # either
+    v: Tensor  # the type of `k`
+    edge_query: Tensor | None  # sum type; present with edge_attr
+    edge_attr: Tensor | None  # sum type; present only when asked for
+
+
+class Backend(Protocol):
+    name: str
+
+    def attention(self, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs) -> None: ...
+
+    def attention_backward(
+        self, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs, grads: AttentionGradients
+    ) -> None:
+        """Weights are recomputed as exp(score - lse), and the row term is taken from `outputs`.
+
+        So `csr` may hold only some of the edges that `outputs` was summed over.
+        """
+
+    def sddmm(self, csr: Csr, rows: Tensor, columns: Tensor, out: Tensor) -> None:
+        """`out[e, h] = rows[i, h] . columns[j, h]`; `out` is [E, H], either."""
+
+    def spmm(self, csr: Csr, weights: Tensor | None, columns: Tensor, out: Tensor) -> None:
+        """`out[i, h] = sum of weights[e, h] * columns[j, h]`; `weights` (None for ones) and `out` are either."""
+
+    def edge_softmax(self, csr: Csr, scores: Tensor, out: Tensor) -> None:
+        """Softmax over each row's edges; both [E, H] of one type. A row of only -inf gives zeros."""
+
+    def edge_softmax_backward(self, csr: Csr, weights: Tensor, grad: Tensor, out: Tensor) -> None:
+        """`out = weights * (grad - the row's sum of weights * grad)`; all [E, H] of one type."""
+
+    def dropout(self, x: Tensor, noise: Noise, out: Tensor) -> None:
+        """Both contiguous [rows, channels] of one type. Dropped elements are 0 whatever they held."""
+
+
+def sum_type(storage: torch.dtype) -> torch.dtype:
+    return torch.promote_types(storage, torch.float32)

@@ -1,0 +1,113 @@
+"""Compressed sparse rows, and what is derived from them once and kept."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+MAX_NODES = 2**31 - 1  # Column ids are 32-bit.
+_SORT_CHUNK = 2**22
+
+# Registered operators receive plain tensors, so derived data hangs on the storage of `offsets` and dies with it.
+_derived: WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, Any]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True, eq=False)
+class Csr:
+    """Row `i` reads the columns `indices[offsets[i]:offsets[i + 1]]`. It never changes once made."""
+
+    offsets: Tensor  # int64 [rows + 1], from 0; shared with no other Csr
+    indices: Tensor  # int32 [edges]
+    edge_ids: Tensor | None  # int64 [edges]: each entry's row in edge tensors; None when that is its position
+    num_columns: int
+
+    @property
+    def num_rows(self) -> int:
+        return self.offsets.shape[0] - 1
+
+    @property
+    def num_edges(self) -> int:
+        return self.indices.shape[0]
+
+    def to(self, device: torch.device | str) -> "Csr":
+        edge_ids = None if self.edge_ids is None else self.edge_ids.to(device)
+        return Csr(self.offsets.to(device), self.indices.to(device), edge_ids, self.num_columns)
+
+    def rows_of(self, start: int, stop: int) -> Tensor:
+        """The row of each entry from `start` to `stop`."""
+        positions = torch.arange(start, stop, device=self.offsets.device)
+        return torch.searchsorted(self.offsets, positions, right=True) - 1
+
+    def derived(self, key: Hashable, build: Callable[[], T]) -> T:
+        """Call `build` once for this graph and `key`. Its result must not refer to `offsets`."""
+        kept = _derived.setdefault(self.offsets.untyped_storage(), {})
+        if key not in kept:
+            kept[key] = build()
+        return kept[key]
+
+    def transposed(self, with_edge_ids: bool) -> "Csr":
+        """The same edges grouped by column.
+
+        Edge ids triple its size, so they are built on request. Without them, `edge_ids` is None and
+        says nothing: do not use that result with edge tensors.
+        """
+
+        def build() -> Csr:
+            offsets, rows, edge_ids = group_edges(
+                self.indices,
+                self.num_columns,
+                self.rows_of,
+                (self.ids_of if with_edge_ids else None),
+            )
+            return Csr(offsets, rows, edge_ids, self.num_rows)
+
+        return self.derived(("transposed", with_edge_ids), build)
+
+    def ids_of(self, start: int, stop: int) -> Tensor:
+        """The edge id of each entry from `start` to `stop`."""
+        if self.edge_ids is None:
+            return torch.arange(start, stop, device=self.offsets.device)
+        return self.edge_ids[start:stop]
+
+
+def compress(sources: Tensor, targets: Tensor, num_rows: int, num_columns: int) -> Csr:
+    """One row for each target; edge ids are positions in the two lists."""
+    in_order = bool((targets[1:] >= targets[:-1]).all())
+    positions = None if in_order else lambda start, stop: torch.arange(start, stop, device=targets.device)
+    return Csr(
+        *group_edges(targets, num_rows, lambda start, stop: sources[start:stop], positions), num_columns
+    )
+
+
+def group_edges(
+    keys: Tensor,
+    num_keys: int,
+    indices_of: Callable[[int, int], Tensor],
+    ids_of: Callable[[int, int], Tensor] | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """A stable counting sort by `keys`, in chunks, so that it needs little memory beside its result."""
+    edges = keys.shape[0]
+    offsets = torch.zeros(num_keys + 1, dtype=torch.int64, device=keys.device)
+    if edges:
+        torch.cumsum(torch.bincount(keys, minlength=num_keys), 0, out=offsets[1:])
+    indices = keys.new_empty(edges, dtype=torch.int32)
+    edge_ids = None if ids_of is None else offsets.new_empty(edges)
+    cursor = offsets[:-1].clone()
+    for start in range(0, edges, _SORT_CHUNK):
+        stop = min(start + _SORT_CHUNK, edges)
+        ordered, order = keys[start:stop].int().sort(stable=True)
+        present, counts = ordered.unique_consecutive(return_counts=True)
+        slots = (cursor[present] - counts.cumsum(0) + counts).repeat_interleave(
+            counts, output_size=stop - start
+        )
+        slots += torch.arange(stop - start, device=keys.device)
+        cursor[present] += counts
+        indices[slots] = indices_of(start, stop).int()[order]
+        if ids_of is not None and edge_ids is not None:
+            edge_ids[slots] = ids_of(start, stop)[order]
+    return offsets, indices, edge_ids

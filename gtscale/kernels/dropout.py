@@ -1,0 +1,30 @@
+"""Dropout keyed by global ids, as a registered operator. It keeps no mask: the backward pass hashes again."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gtscale.kernels.backend import Noise
+from gtscale.kernels.dispatch import backend_for
+
+
+@torch.library.custom_op("gtscale::dropout", mutates_args=())
+def dropout(x: Tensor, ids: Tensor | None, key: Tensor, rate: float, first_channel: int) -> Tensor:
+    """`x` is `[rows, channels]`. `key` is a scalar on the CPU, so reading it never waits for a device."""
+    out = x.new_empty(x.shape)
+    backend_for(x.device, x.dtype).dropout(x.contiguous(), Noise(rate, int(key), ids, first_channel), out)
+    return out
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    _, ids, key, *ctx.settings = inputs
+    ctx.save_for_backward(ids, key)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return dropout(grad, *ctx.saved_tensors, *ctx.settings), None, None, None, None
+
+
+dropout.register_fake(lambda x, *_: x.new_empty(x.shape))
+dropout.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,34 @@
+"""Randomness as a hash of global ids, so that every rank count draws the same masks.
+
+This is the definition; csrc/hash.h is its twin for the native kernels.
+"""
+
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+Word = TypeVar("Word", int, Tensor)
+
+_LOW = 0xFFFFFFFF
+_GOLDEN = 0x9E3779B9
+
+
+def _mix(x: Word) -> Word:
+    """The 32-bit finaliser of MurmurHash3 (Austin Appleby, public domain)."""
+    x = x & _LOW
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _LOW
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _LOW
+    return x ^ (x >> 16)
+
+
+def threshold(rate: float) -> int:
+    """An element is kept when the top 24 bits of its hash are at least this."""
+    return round(rate * 2**24)
+
+
+def keep(key: int, ids: Tensor, channels: range, rate: float) -> Tensor:
+    """The `[len(ids), len(channels)]` mask of the elements that survive dropout."""
+    seeds = _mix(_mix(ids ^ (key & _LOW)) + (ids >> 32) + (key >> 32))
+    steps = torch.arange(channels.start, channels.stop, device=ids.device) * _GOLDEN
+    return (_mix(seeds[:, None] + steps) >> 8) >= threshold(rate)

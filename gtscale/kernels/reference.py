@@ -1,0 +1,143 @@
+"""Every kernel in plain PyTorch, for fp64 and for devices without native code.
+
+It keeps `[edges, heads]` tensors, and gathers rows a chunk of edges at a time.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from gtscale.kernels import hashing
+from gtscale.kernels.backend import AttentionGradients, AttentionInputs, AttentionOutputs, Noise, sum_type
+from gtscale.kernels.csr import Csr
+
+_CHUNK_ELEMENTS = 2**19
+
+
+class ReferenceBackend:
+    name = "reference"
+
+    def attention(self, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs) -> None:
+        weights, lse = _softmax(csr, _scores(csr, inputs)[0])
+        weights = _dropped(weights, inputs.noise)
+        outputs.lse.copy_(lse)
+        outputs.out.copy_(_sum_to_rows(csr, weights, inputs.v))
+        if inputs.edge_attr is not None and outputs.edge_out is not None:
+            outputs.edge_out.copy_(_sum_to_rows(csr, weights, inputs.edge_attr[:, None], by_edge=True))
+
+    def attention_backward(
+        self, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs, grads: AttentionGradients
+    ) -> None:
+        scores, slope = _scores(csr, inputs)
+        weights = (scores - _finite(outputs.lse)[_edge_rows(csr)]).exp()
+        row_term = (grads.out * outputs.out).sum(-1)
+        d_dropped = _dots(csr, grads.out, inputs.v)
+        if inputs.edge_attr is not None and grads.edge_out is not None:
+            row_term += (grads.edge_out * outputs.edge_out).sum(-1)
+            d_dropped += _dots(csr, grads.edge_out, inputs.edge_attr[:, None], by_edge=True)
+        d_raw = weights * (_dropped(d_dropped, inputs.noise) - row_term[_edge_rows(csr)]) * slope
+        dropped = _dropped(weights, inputs.noise)
+
+        q, k = inputs.q, inputs.k
+        if inputs.negative_slope is not None:
+            q, k = torch.ones_like(q), torch.ones_like(k)
+        transposed = csr.transposed(with_edge_ids=True)
+        grads.q.copy_(_sum_to_rows(csr, d_raw, k))
+        grads.k.copy_(_sum_to_rows(transposed, d_raw, q))
+        grads.v.copy_(_sum_to_rows(transposed, dropped, grads.out))
+        if inputs.edge_attr is not None and grads.edge_query is not None:
+            grads.edge_query.copy_(_sum_to_rows(csr, d_raw, inputs.edge_attr[:, None], by_edge=True))
+        if grads.edge_attr is not None and inputs.edge_query is not None and grads.edge_out is not None:
+            for rows, _, edges in _chunks(csr, inputs.edge_query.shape[1:].numel()):
+                from_scores = d_raw[edges, :, None] * inputs.edge_query[rows]
+                grads.edge_attr[edges] = (from_scores + dropped[edges, :, None] * grads.edge_out[rows]).sum(1)
+
+    def sddmm(self, csr: Csr, rows: Tensor, columns: Tensor, out: Tensor) -> None:
+        out.copy_(_dots(csr, rows, columns))
+
+    def spmm(self, csr: Csr, weights: Tensor | None, columns: Tensor, out: Tensor) -> None:
+        if weights is None:
+            weights = columns.new_ones(()).expand(csr.num_edges, columns.shape[1])
+        out.copy_(_sum_to_rows(csr, weights, columns))
+
+    def edge_softmax(self, csr: Csr, scores: Tensor, out: Tensor) -> None:
+        out.copy_(_softmax(csr, _widened(scores))[0])
+
+    def edge_softmax_backward(self, csr: Csr, weights: Tensor, grad: Tensor, out: Tensor) -> None:
+        rows, products = _edge_rows(csr), _widened(weights) * grad
+        row_term = products.new_zeros(csr.num_rows, products.shape[1]).index_add_(0, rows, products)
+        out.copy_(products - weights * row_term[rows])
+
+    def dropout(self, x: Tensor, noise: Noise, out: Tensor) -> None:
+        out.copy_(_dropped(_widened(x), noise))
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.to(sum_type(x.dtype))
+
+
+def _finite(shift: Tensor) -> Tensor:
+    """A row without edges has nothing to shift, and -inf minus -inf is not a number."""
+    return shift.masked_fill(shift == -torch.inf, 0)
+
+
+def _chunks(csr: Csr, width: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The row, column and edge id of every edge, a few thousand at a time."""
+    step = max(1, _CHUNK_ELEMENTS // max(1, width))
+    for start in range(0, csr.num_edges, step):
+        stop = min(start + step, csr.num_edges)
+        yield csr.rows_of(start, stop), csr.indices[start:stop], csr.ids_of(start, stop)
+
+
+def _edge_rows(csr: Csr) -> Tensor:
+    rows = csr.rows_of(0, csr.num_edges)
+    return rows if csr.edge_ids is None else torch.empty_like(rows).index_copy_(0, csr.edge_ids, rows)
+
+
+def _dots(csr: Csr, left: Tensor, right: Tensor, by_edge: bool = False) -> Tensor:
+    out = left.new_empty(csr.num_edges, left.shape[1], dtype=sum_type(left.dtype))
+    for rows, columns, edges in _chunks(csr, left.shape[1:].numel()):
+        out[edges] = (_widened(left[rows]) * right[edges if by_edge else columns]).sum(-1)
+    return out
+
+
+def _sum_to_rows(csr: Csr, weights: Tensor, values: Tensor, by_edge: bool = False) -> Tensor:
+    out = values.new_zeros(csr.num_rows, weights.shape[1], values.shape[2], dtype=sum_type(values.dtype))
+    for rows, columns, edges in _chunks(csr, out.shape[1:].numel()):
+        out.index_add_(0, rows, _widened(weights[edges, :, None]) * values[edges if by_edge else columns])
+    return out
+
+
+def _scores(csr: Csr, inputs: AttentionInputs) -> tuple[Tensor, Tensor | float]:
+    """The scores, and their derivative by the sum that they are a function of."""
+    q, k = inputs.q, inputs.k
+    if inputs.negative_slope is not None:  # q + k = (q, 1) . (1, k)
+        q, k = torch.cat([q, torch.ones_like(q)], -1), torch.cat([torch.ones_like(k), k], -1)
+    raw = _dots(csr, q, k)
+    if inputs.edge_query is not None and inputs.edge_attr is not None:
+        raw += _dots(csr, inputs.edge_query, inputs.edge_attr[:, None], by_edge=True)
+    slope: Tensor | float = inputs.scale
+    if inputs.negative_slope is not None:
+        slope = torch.full_like(raw, inputs.negative_slope).masked_fill_(raw > 0, 1)
+    scores = raw * slope
+    if inputs.edge_mask is not None:
+        scores.masked_fill_(~inputs.edge_mask[:, None], -torch.inf)
+    return scores, slope
+
+
+def _softmax(csr: Csr, scores: Tensor) -> tuple[Tensor, Tensor]:
+    rows = _edge_rows(csr)
+    peak = scores.new_full((csr.num_rows, scores.shape[1]), -torch.inf)
+    peak = _finite(peak.scatter_reduce_(0, rows[:, None].expand_as(scores), scores, "amax"))
+    powers = (scores - peak[rows]).exp()
+    total = torch.zeros_like(peak).index_add_(0, rows, powers)
+    return powers / total.masked_fill(total == 0, 1)[rows], peak + total.log()
+
+
+def _dropped(x: Tensor, noise: Noise | None) -> Tensor:
+    if noise is None:
+        return x
+    ids = torch.arange(x.shape[0], device=x.device) if noise.ids is None else noise.ids
+    channels = range(noise.first_channel, noise.first_channel + x.shape[1])
+    return torch.where(hashing.keep(noise.key, ids, channels, noise.rate), x / (1 - noise.rate), 0)
