@@ -1,24 +1,11 @@
 """The one schema of a job."""
 
-from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
-Task = Literal["multiclass", "binary", "multilabel", "regression"]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-
-class DataConfig(Section):
-    name: str | None = None
-    root: Path = Path("data")
-    path: Path | None = None
-    undirected: bool | None = None
-    split: int = Field(0, ge=0)
-    task: Literal["auto"] | Task = "auto"
+from gtscale.config.data import DataConfig
+from gtscale.config.fields import Location, Section
 
 
 class ModelConfig(Section):
@@ -67,4 +54,4 @@ class Config(Section):
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
     parallel: ParallelConfig = ParallelConfig()
-    output: Path | None = None
+    output: Location | None = None

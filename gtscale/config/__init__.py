@@ -1,0 +1,20 @@
+"""The one schema of a job, and its YAML form."""
+
+from gtscale.config.data import DataConfig, EdgeTable, NodeTable, SyntheticGraph, TableFile, Task
+from gtscale.config.loading import dump_config, load_config
+from gtscale.config.schema import Config, ModelConfig, ParallelConfig, TrainConfig
+
+__all__ = [
+    "Config",
+    "DataConfig",
+    "EdgeTable",
+    "ModelConfig",
+    "NodeTable",
+    "ParallelConfig",
+    "SyntheticGraph",
+    "TableFile",
+    "Task",
+    "TrainConfig",
+    "dump_config",
+    "load_config",
+]

@@ -1,0 +1,122 @@
+"""From a YAML file and overrides to a checked `Config`, and back."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import yaml
+from pydantic import ValidationError
+
+from gtscale.config.data import SOURCES
+from gtscale.config.document import Document, Dumper, Key
+from gtscale.config.fields import schema_keys
+from gtscale.config.schema import Config
+from gtscale.errors import UserError
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+VERSION = 1
+
+_EXPECTED = {
+    "bool": "true or false",
+    "dict": "a block of `key: value` lines",
+    "float": "a number, such as 0.003 or 3e-3",
+    "int": "a whole number",
+    "model": "a block of `key: value` lines",
+    "path": "a path",
+    "string": "text",
+    "tuple": "a list, such as [a, b]",
+}
+
+
+def load_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:
+    """Read a job's config, then apply `dotted.key=value` overrides in order."""
+    document = Document("the command line") if path is None else Document.read(Path(path))
+    for override in overrides:
+        document.override(override)
+    _drop_replaced_source(document)
+
+    values = dict(document.values)
+    if (version := values.pop("version", VERSION)) not in (VERSION, str(VERSION)):
+        raise UserError(
+            f"{document.place(('version',))}: this config has format version {version}, "
+            f"and this gtscale reads version {VERSION}. Upgrade gtscale."
+        )
+    for name, field in Config.model_fields.items():  # A heading with nothing under it.
+        if values.get(name, ...) is None and not field.is_required():
+            del values[name]
+    try:
+        return Config.model_validate(values)
+    except ValidationError as error:
+        raise UserError(_explain_all(error.errors(), document)) from None
+
+
+def dump_config(config: Config) -> str:
+    """YAML with every default spelled out and every path absolute, which reruns the job from any folder."""
+    values = config.model_dump(by_alias=True)
+    values["data"] = {key: value for key, value in values["data"].items() if value is not None}
+    if (cluster := config.parallel.cluster) and Path(cluster).is_file():  # Otherwise it names a preset.
+        values["parallel"]["cluster"] = Path(cluster)
+    return yaml.dump({"version": VERSION, **values}, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _drop_replaced_source(document: Document) -> None:
+    """An override that names a graph replaces the graph that the file names."""
+    data = document.values.get("data")
+    if not isinstance(data, dict):
+        return
+    if not any(data.get(source) and document.overridden(("data", source)) for source in SOURCES):
+        return
+    for source, companions in SOURCES.items():
+        kept = document.overridden(("data", source)) and (source != "name" or data[source] == "synthetic")
+        for key in () if kept else (source, *companions):
+            if not document.overridden(("data", key)):
+                data.pop(key, None)
+
+
+def _explain_all(errors: list["ErrorDetails"], document: Document) -> str:
+    # A misspelt key also leaves the right one missing: that is one mistake.
+    misspelt = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
+    known = set(schema_keys(Config))
+    lines: dict[Key, str] = {}
+    for error in errors:
+        if error["type"] == "missing" and error["loc"][:-1] in misspelt:
+            continue
+        key = tuple(part for part in error["loc"] if isinstance(part, str))
+        while key and error["type"] != "extra_forbidden" and ".".join(key) not in known:
+            key = key[:-1]  # Pydantic appends the member of a union that it tried.
+        lines.setdefault(key, f"{document.place(key)}: {_explain(error, key, known)}")
+    return "\n".join(lines.values())
+
+
+def _explain(error: "ErrorDetails", key: Key, known: set[str]) -> str:
+    dotted, kind, value = ".".join(key), error["type"], error["input"]
+    if kind == "extra_forbidden":
+        return f"unknown key {dotted}. {_suggest(key, known)}"
+    if key == ("data",) and (kind == "missing" or value is None):
+        return "no graph is named. Set data.name (try synthetic), data.path or data.edges."
+    if kind == "missing":
+        if isinstance(error["loc"][-1], int):
+            return f"{dotted} has too few entries in {value}. Add the missing ones."
+        return f"{dotted} is missing. Add it."
+    if kind == "value_error":
+        return f"{dotted}: {error['ctx']['error']}."
+
+    wanted = error["msg"].partition(" should ")[2] or f"be valid ({error['msg']})"
+    if kind.endswith(("_type", "_parsing")) and (expected := _EXPECTED.get(kind.partition("_")[0])):
+        wanted = f"be {expected}"
+    return f"{dotted} must {wanted}, but is {'empty' if value is None else repr(value)}."
+
+
+def _suggest(key: Key, known: set[str]) -> str:
+    *section, name = key
+    if "." in name and ".".join(key) in known:
+        return "Dotted keys are for the command line; in a file, indent each part under the one before."
+    siblings = sorted(other.split(".")[-1] for other in known if other.split(".")[:-1] == section)
+    elsewhere = sorted(other for other in known if other.split(".")[-1] == name.lower())
+    close = get_close_matches(name.lower(), siblings, n=1, cutoff=0.75 if elsewhere else 0.6)
+    if guesses := [".".join((*section, match)) for match in close] or elsewhere:
+        return f"Did you mean {' or '.join(guesses)}?"
+    return f"The keys here are {', '.join(siblings)}."
