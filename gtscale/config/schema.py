@@ -18,7 +18,7 @@ class ModelConfig(Section):
     dropout: float = Field(0.2, ge=0, lt=1)
     attention_dropout: float = Field(0.0, ge=0, lt=1)
     class_: str | None = Field(None, alias="class", pattern=r"^[\w.]+:[\w.]+$")
-    args: dict[str, Any] = {}
+    args: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="after")
     def _heads_share_the_width(self) -> Self:

@@ -1,29 +1,102 @@
-"""Which rank owns which nodes and heads."""
+"""Which rank owns which nodes: an order of the nodes, cut into one range for each rank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from gtscale.data.ordering import locality_order, metis_parts
+from gtscale.errors import UserError
+
+METHODS = ("balanced", "equal", "locality", "metis")
 # A node's dense work (projections, feed-forward part, norms) in units of one edge's attention.
 NODE_WORK = 64
 
 
-def node_bounds(offsets: NDArray[np.int64], parts: int, method: str = "balanced") -> NDArray[np.int64]:
-    """Cut the node ids into `parts` ranges; part `r` is `bounds[r] <= id < bounds[r + 1]` and may be empty.
+@dataclass(frozen=True, eq=False)
+class Partition:
+    """Rank `r` owns the nodes at positions `bounds[r]` to `bounds[r + 1]` of `order`, which may be none."""
 
-    `offsets` is the running sum of in-degrees. "balanced" gives every range the same work, counted as
-    its incoming edges plus `NODE_WORK` a node; "equal" gives every range the same number of nodes.
-    """
+    bounds: list[int]
+    order: NDArray[np.int32] | None = None  # None: the order of ids
+
+    @property
+    def counts(self) -> list[int]:
+        return [stop - start for start, stop in pairwise(self.bounds)]
+
+    def nodes(self, start: int, stop: int) -> NDArray[np.int64]:
+        """The ids at these positions."""
+        return np.arange(start, stop) if self.order is None else self.order[start:stop].astype(np.int64)
+
+    def positions(self) -> NDArray[np.int32]:
+        """The position of each id."""
+        positions = np.arange(self.bounds[-1], dtype=np.int32)
+        if self.order is not None:
+            positions[self.order] = positions.copy()
+        return positions
+
+
+def partition_nodes(
+    offsets: NDArray[np.int64],
+    sources: NDArray[np.int32],
+    ranks: int,
+    how: str | NDArray[np.integer] = "balanced",
+    head_groups: int = 1,
+) -> Partition:
+    """Divide a graph, given by target, by one of `METHODS` or by a rank for each node."""
     nodes = len(offsets) - 1
-    if method == "equal":
-        return even_bounds(nodes, parts)
-    if method != "balanced":
-        raise ValueError(f"partition must be 'balanced', 'equal' or a rank for each node, not {method!r}")
-    work = offsets + NODE_WORK * np.arange(nodes + 1)
-    midpoints = (work[:-1] + work[1:]) / 2  # A node goes to the range that holds most of its work.
-    return np.searchsorted(midpoints, np.linspace(0, work[-1], parts + 1))
+    if not isinstance(how, str):
+        return assigned(how, nodes, ranks)
+    if how not in METHODS:
+        raise UserError(f"the partition must be one of {', '.join(METHODS)} or a rank for each node, not {how!r}")
+    if how == "equal":
+        return Partition(even_bounds(nodes, ranks).tolist())
+    order = None if how == "balanced" else locality_order(offsets, sources)
+    groups = ranks // head_groups
+    if how != "metis" or order is None or groups == 1:
+        return balanced(offsets, order, [1.0] * ranks, head_groups)
+    parts = metis_parts(offsets, sources, np.diff(offsets) + NODE_WORK, groups)
+    order = order[np.argsort(parts[order], kind="stable")]
+    group_bounds = np.concatenate([[0], np.cumsum(np.bincount(parts, minlength=groups))])
+    return Partition(_within_groups(group_bounds, [1.0] * ranks), order)
+
+
+def balanced(
+    offsets: NDArray[np.int64], order: NDArray[np.int32] | None, speeds: Sequence[float], head_groups: int = 1
+) -> Partition:
+    """Cut `order` so that each node group's work, its edges plus `NODE_WORK` a node, follows its ranks' speed.
+
+    The ranks of a group share its edges by head, so within it only the nodes are divided.
+    """
+    work = np.diff(offsets) + NODE_WORK
+    work = work if order is None else work[order]
+    ends = np.cumsum(work)
+    shares = np.cumsum([0, *speeds])[::head_groups] / sum(speeds)
+    # A node goes to the range that holds most of its work.
+    group_bounds = np.searchsorted(ends - work / 2, shares * (ends[-1] if len(ends) else 0))
+    return Partition(_within_groups(group_bounds, speeds), order)
+
+
+def assigned(owners: NDArray[np.integer], nodes: int, ranks: int) -> Partition:
+    if owners.shape != (nodes,) or (nodes and owners.dtype.kind not in "iu"):
+        raise UserError(f"the partition must give a whole number for each of the {nodes:,} nodes")
+    if len(wrong := np.flatnonzero((owners < 0) | (owners >= ranks))):
+        node = wrong[0]
+        raise UserError(f"the partition gives node {node} to rank {owners[node]}, but ranks run from 0 to {ranks - 1}")
+    bounds = np.cumsum(np.bincount(owners.astype(np.int64), minlength=ranks))
+    return Partition([0, *bounds.tolist()], np.argsort(owners, kind="stable").astype(np.int32))
 
 
 def even_bounds(count: int, parts: int) -> NDArray[np.int64]:
     """Cut `range(count)` into ranges whose lengths differ by one at most, the longer ones first."""
     steps = np.arange(parts + 1)
     return steps * (count // parts) + np.minimum(steps, count % parts)
+
+
+def _within_groups(group_bounds: NDArray[np.integer], speeds: Sequence[float]) -> list[int]:
+    members = np.reshape(speeds, (len(group_bounds) - 1, -1))
+    shares = members.cumsum(1) / members.sum(1, keepdims=True)
+    ends = group_bounds[:-1, None] + np.round(shares * np.diff(group_bounds)[:, None])
+    return [0, *ends.astype(np.int64).ravel().tolist()]

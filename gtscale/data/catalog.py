@@ -1,0 +1,95 @@
+"""The public graphs that `data.name` knows: where each is published, its conventions and its size."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class GraphSize:
+    nodes: int
+    edges: int  # As trained.
+    features: int
+    edge_features: int
+    outputs: int
+
+
+@dataclass(frozen=True)
+class NamedSet:
+    name: str
+    size: GraphSize
+    site: str
+    files: tuple[str, ...]
+    task: str
+    undirected: bool = True
+    stored_one_way: bool = False  # Whether its files list each pair of nodes once.
+
+    @property
+    def folders(self) -> list[str]:
+        """Our folder name first, then those that OGB, PyG and the archives use."""
+        archives = [file.removesuffix(".zip") for file in self.files if file.endswith(".zip")]
+        return [self.name, self.name.replace("-", "_"), *archives]
+
+
+PLANETOID_PARTS = ("x", "y", "tx", "ty", "allx", "ally", "graph", "test.index")
+
+
+def _planetoid(name: str, nodes: int, edges: int, features: int, classes: int) -> NamedSet:
+    files = tuple(f"ind.{name}.{part}" for part in PLANETOID_PARTS)
+    site = "https://github.com/kimiyoung/planetoid/raw/master/data"
+    return NamedSet(name, GraphSize(nodes, edges, features, 0, classes), site, files, "multiclass")
+
+
+def _heterophilous(name: str, nodes: int, pairs: int, features: int, classes: int) -> NamedSet:
+    size = GraphSize(nodes, 2 * pairs, features, 0, 1 if classes == 2 else classes)
+    site = "https://github.com/yandex-research/heterophilous-graphs/raw/main/data"
+    task = "binary" if classes == 2 else "multiclass"
+    return NamedSet(name, size, site, (name.replace("-", "_") + ".npz",), task, stored_one_way=True)
+
+
+def _ogb(name: str, archive: str, size: GraphSize, task: str, undirected: bool) -> NamedSet:
+    site = "https://snap.stanford.edu/ogb/data/nodeproppred"
+    return NamedSet(name, size, site, (archive,), task, undirected, stored_one_way=True)
+
+
+NAMED_SETS = (
+    _planetoid("cora", 2_708, 10_556, 1_433, 7),
+    _planetoid("citeseer", 3_327, 9_228, 3_703, 6),
+    _planetoid("pubmed", 19_717, 88_651, 500, 3),
+    _heterophilous("tolokers", 11_758, 519_000, 10, 2),
+    _heterophilous("minesweeper", 10_000, 39_402, 7, 2),
+    _heterophilous("questions", 48_921, 153_540, 301, 2),
+    _heterophilous("roman-empire", 22_662, 32_927, 300, 18),
+    _heterophilous("amazon-ratings", 24_492, 93_050, 300, 5),
+    _ogb("ogbn-arxiv", "arxiv.zip", GraphSize(169_343, 1_166_243, 128, 0, 40), "multiclass", False),
+    _ogb("ogbn-products", "products.zip", GraphSize(2_449_029, 123_718_280, 100, 0, 47), "multiclass", True),
+    _ogb("ogbn-proteins", "proteins.zip", GraphSize(132_534, 79_122_504, 8, 8, 112), "multilabel", True),
+    _ogb(
+        "ogbn-papers100M",
+        "papers100M-bin.zip",
+        GraphSize(111_059_956, 1_615_685_872, 128, 0, 172),
+        "multiclass",
+        False,
+    ),
+    NamedSet(  # Its file already holds both directions.
+        "reddit",
+        GraphSize(232_965, 114_615_892, 602, 0, 41),
+        "https://data.dgl.ai/dataset",
+        ("reddit.zip",),
+        "multiclass",
+        undirected=False,
+    ),
+)
+
+
+def named_set(name: str) -> NamedSet | None:
+    """Letter case, and `_` for `-`, make no difference."""
+    wanted = name.lower().replace("_", "-")
+    return next((entry for entry in NAMED_SETS if entry.name.lower() == wanted), None)
+
+
+def known_size(name: str, undirected: bool | None = None) -> GraphSize | None:
+    """A named set's published size, under `data.undirected`. Merging repeated edges may remove a few."""
+    if (entry := named_set(name)) is None:
+        return None
+    if undirected in (None, entry.undirected) or not entry.stored_one_way:
+        return entry.size
+    return replace(entry.size, edges=entry.size.edges * 2 if undirected else entry.size.edges // 2)

@@ -1,0 +1,109 @@
+"""Statistics of feature columns, gathered chunk by chunk, to fill missing values and to standardise."""
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import csr_array
+
+from gtscale.data.report import count
+from gtscale.data.source import Array
+from gtscale.errors import UserError
+
+# Features beyond this size swamp the others and the initial weights.
+_LARGE = 1e4
+
+
+class Columns:
+    def __init__(self, width: int, standardize: bool, kind: str, where: str) -> None:
+        """`kind` is "node" or "edge"."""
+        self.width, self._standardize, self._kind, self._where = width, standardize, kind, where
+        self.rows = self.nonzeros = 0
+        self._largest = 0.0
+        self._present = np.zeros(width, np.int64)
+        self._mean = np.zeros(width)
+        self._squares = np.zeros(width)  # Summed squares of the distances from the mean.
+
+    @property
+    def missing(self) -> int:
+        return self.rows * self.width - int(self._present.sum())
+
+    @property
+    def zeros(self) -> float:
+        return 1 - self.nonzeros / max(1, self.rows * self.width)
+
+    @property
+    def changes_values(self) -> bool:
+        return self._standardize or self.missing > 0
+
+    def measure(self, chunk: Array) -> NDArray[np.float32]:
+        """Take in the next rows, and return them as float32."""
+        with np.errstate(over="ignore"):
+            values = chunk.astype(np.float32, copy=False)
+        if np.isinf(values).any():
+            row, column = np.argwhere(np.isinf(values))[0]
+            raise self._too_large(self.rows + row, column, chunk[row, column])
+        gaps = np.isnan(values)
+        present = len(values) - (gaps.sum(0) if gaps.any() else np.zeros(self.width, np.int64))
+        known = np.where(gaps, 0, values)
+        mean = known.sum(0, dtype=np.float64) / np.maximum(present, 1)
+        share = present / np.maximum(self._present + present, 1)
+        if self._standardize:  # Chan, Golub and LeVeque's update, which a large mean does not upset.
+            self._squares += (np.where(gaps, 0, values - mean) ** 2).sum(0)
+            self._squares += (mean - self._mean) ** 2 * self._present * share
+        self._mean += (mean - self._mean) * share
+        self._present += present
+        self._largest = max(self._largest, float(np.abs(known).max(initial=0)))
+        self.rows += len(values)
+        self.nonzeros += int(np.count_nonzero(values))
+        return values
+
+    def measure_sparse(self, matrix: csr_array) -> None:
+        """Take in all rows at once."""
+        values, columns, self.rows = matrix.data, matrix.indices, matrix.shape[0]
+        if np.isinf(values).any():
+            at = int(np.isinf(values).argmax())
+            raise self._too_large(
+                int(np.searchsorted(matrix.indptr, at, "right")) - 1, columns[at], values[at]
+            )
+        gaps = np.isnan(values)
+        self._present = self.rows - np.bincount(columns[gaps], minlength=self.width)
+        values, columns = values[~gaps], columns[~gaps]
+        self._mean = np.bincount(columns, values, self.width) / np.maximum(self._present, 1)
+        zeros = self._present - np.bincount(columns, minlength=self.width)
+        self._squares = (
+            np.bincount(columns, (values - self._mean[columns]) ** 2, self.width) + zeros * self._mean**2
+        )
+        self._largest, self.nonzeros = float(np.abs(values).max(initial=0)), matrix.nnz
+
+    def clean(self, values: Array) -> Array:
+        """Measured rows, with gaps filled by their column's mean, and standardised if that was asked."""
+        if self.missing:
+            values = np.where(np.isnan(values), self._mean, values)
+        return (values - self._mean) / self._deviation() if self._standardize else values
+
+    def clean_sparse(self, matrix: csr_array) -> Array:
+        """The stored values, cleaned. They are scaled but not centred, which would fill in the zeros."""
+        values = np.where(np.isnan(matrix.data), self._mean[matrix.indices], matrix.data)
+        return values / self._deviation()[matrix.indices] if self._standardize else values
+
+    def warnings(self) -> list[str]:
+        found = []
+        if self.missing:
+            found.append(
+                f"{count(self.missing, f'missing {self._kind} feature value')}: filled with the column's mean."
+            )
+        if self._largest > _LARGE and not self._standardize:
+            found.append(
+                f"The {self._kind} features reach {self._largest:.3g}, which hinders training. "
+                "Consider data.standardize=true."
+            )
+        return found
+
+    def _deviation(self) -> Array:
+        deviation = np.sqrt(self._squares / np.maximum(self._present, 1))
+        return np.where(deviation > 1e-12 * np.abs(self._mean), deviation, 1)
+
+    def _too_large(self, row: int, column: int, value: float) -> UserError:
+        return UserError(
+            f"{self._where}: feature {column} of {self._kind} {row} (both from 0) is {value}, which float32 "
+            "cannot hold. Correct it, or use NaN for a missing value."
+        )

@@ -1,0 +1,28 @@
+"""The shape of the grid of ranks under each strategy."""
+
+import math
+import os
+
+from gtscale.errors import UserError
+
+STRATEGIES = ("single", "gp-ag", "gp-a2a", "gp-halo", "gp-2d")
+
+
+def head_groups_of(strategy: str, ranks: int, heads: int | None = None, asked: int | None = None) -> int:
+    """How many ranks share the heads of one node group.
+
+    Unless asked otherwise, "gp-2d" takes the most that divide the heads and a host's ranks, and that leave
+    two node groups.
+    """
+    if strategy not in STRATEGIES:
+        raise UserError(f"the strategy must be one of {', '.join(STRATEGIES)}, not {strategy!r}")
+    if strategy == "single" and ranks > 1:
+        raise UserError(f"the strategy 'single' runs on one rank, not {ranks}: choose another, or launch one")
+    if strategy != "gp-2d":
+        return ranks if strategy == "gp-a2a" else 1
+    if asked is None:
+        most = math.gcd(ranks, heads or 0, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
+        return max(size for size in range(1, most + 1) if most % size == 0 and size <= max(1, ranks // 2))
+    if asked < 1 or ranks % asked:
+        raise UserError(f"head_groups must divide the {ranks} ranks, and {asked} does not")
+    return asked

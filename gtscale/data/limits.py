@@ -1,0 +1,45 @@
+"""The largest graph that can be prepared. Readers check these before they allocate."""
+
+import os
+import shutil
+from pathlib import Path
+
+from gtscale.errors import UserError
+
+MAX_NODES = 2**31 - 1  # Edges name their source in 32 bits.
+MAX_WIDTH = 2**24
+MAX_EDGE_WIDTH = 2**12
+MAX_CLASSES = 2**16
+
+# Degrees, offsets, labels and masks, which are held whole while a graph is prepared.
+_BYTES_PER_NODE = 64
+
+
+def check_nodes(nodes: int, where: str) -> None:
+    if nodes < 1:
+        raise UserError(f"{where} holds no nodes. Check that it is the right file, and complete.")
+    if nodes > MAX_NODES:
+        raise UserError(
+            f"{where} has {nodes:,} nodes; the limit is {MAX_NODES:,}. Use a smaller graph, or, if the "
+            "node numbers have gaps, give the edges as a table (data.edges), whose ids may be anything."
+        )
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if nodes * _BYTES_PER_NODE > memory:
+        raise UserError(
+            f"{where} has {nodes:,} nodes, which take about {nodes * _BYTES_PER_NODE / 1e9:,.0f} GB to prepare; "
+            f"this machine has {memory / 1e9:,.0f} GB. Use a larger machine, or, if the node numbers have "
+            "gaps, give the edges as a table (data.edges)."
+        )
+
+
+def check_width(width: int, where: str, limit: int = MAX_WIDTH) -> None:
+    if width > limit:
+        raise UserError(f"{where} has {width:,} columns; the limit is {limit:,}. Use fewer.")
+
+
+def check_disk(needed: int, folder: Path, where: str) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise UserError(
+            f"{where} takes about {needed / 1e9:,.1f} GB to prepare, and the store's disk has "
+            f"{free / 1e9:,.1f} GB free. Set data.store to a folder on a larger disk."
+        )

@@ -1,0 +1,1 @@
+"""One module for each format. Each has `read(origin, config, scratch) -> Source`."""

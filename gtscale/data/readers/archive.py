@@ -1,0 +1,61 @@
+"""An `.npz` file whose arrays may be larger than memory."""
+
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from shutil import copyfileobj
+from tempfile import NamedTemporaryFile
+
+from gtscale.data.npy import mapped
+from gtscale.data.report import listing
+from gtscale.data.source import Array
+from gtscale.errors import UserError
+
+
+class Archive(Mapping[str, Array]):
+    """An array is unpacked to `scratch` on first use and mapped from there."""
+
+    def __init__(self, path: Path, scratch: Path) -> None:
+        self.path, self._scratch = path, scratch
+        self._unpacked: dict[str, Array] = {}
+        with self._open() as archive:
+            self._names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._names:
+            raise UserError(
+                f"{self.path} has no array {name!r}, only {listing(self._names)}. Save it with that array."
+            )
+        if name not in self._unpacked:
+            with self._open() as archive, NamedTemporaryFile(dir=self._scratch) as copy:
+                with archive.open(f"{name}.npy") as member:
+                    copyfileobj(member, copy)
+                copy.flush()
+                try:
+                    self._unpacked[name] = mapped(Path(copy.name))
+                except ValueError as error:
+                    raise UserError(
+                        f"{self.path}: cannot read {name!r} ({error}). Save it as a plain array of numbers."
+                    ) from None
+        return self._unpacked[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    @contextmanager
+    def _open(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise UserError(
+                f"{self.path} is not a whole .npz file ({error}). Save or download it again."
+            ) from None

@@ -1,0 +1,117 @@
+"""A graph as named arrays, whether they lie in an `.npz` file or in a folder."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from gtscale.data import labels, limits, splits
+from gtscale.data.report import listing
+from gtscale.data.source import Array, Source, as_matrix, edge_chunks, node_numbers, row_chunks
+from gtscale.errors import UserError
+
+if TYPE_CHECKING:
+    from gtscale.config import DataConfig
+    from gtscale.data.locate import Origin
+
+# Each part's name in Platonov et al.'s files, then in PyG.
+_NAMES = {
+    "edges": ("edges", "edge_index"),
+    "features": ("node_features", "x"),
+    "edge_features": ("edge_features", "edge_attr"),
+    "labels": ("node_labels", "y"),
+    "train": ("train_masks", "train_mask"),
+    "val": ("val_masks", "val_mask"),
+    "test": ("test_masks", "test_mask"),
+    "nodes": ("num_nodes",),
+}
+
+
+def from_arrays(
+    arrays: Mapping[str, Array], origin: Origin, config: DataConfig, sparse_features: csr_array | None = None
+) -> Source:
+    name = {part: found for part, names in _NAMES.items() for found in reversed(names) if found in arrays}
+    where = {part: f"{origin.path}, array {found!r}" for part, found in name.items()}
+    if "edges" not in name:
+        raise UserError(
+            f"{origin.path} has no edges: its arrays are {listing(list(arrays)) or 'none'}. "
+            "Save them as 'edges' [E, 2] or 'edge_index' [2, E]."
+        )
+    ends = _ends(arrays[name["edges"]], name["edges"] == "edge_index", where["edges"])
+    nodes = _count_nodes(arrays, name, ends, where)
+    limits.check_nodes(nodes, str(origin.path))
+
+    def matrix(part: str, rows: int) -> Array | None:
+        values = as_matrix(arrays[name[part]], rows, where[part]) if part in name else None
+        return values if values is not None and values.shape[1] else None
+
+    features, edge_features = matrix("features", nodes), matrix("edge_features", len(ends))
+    source = Source(
+        nodes,
+        edge_chunks(ends[:, 0], ends[:, 1], nodes, where["edges"], edge_features),
+        0 if edge_features is None else edge_features.shape[1],
+        sparse_features if features is None else row_chunks(features),
+    )
+    if "labels" in name:
+        source.labels = labels.from_array(
+            arrays[name["labels"]], nodes, origin.task, config.unlabelled, where["labels"]
+        )
+    if name.keys() & {"train", "val", "test"}:
+        masks = [
+            _masks(arrays[name[part]], name[part].endswith("masks"), nodes, where[part])
+            if part in name
+            else np.zeros((1, nodes), bool)
+            for part in ("train", "val", "test")
+        ]
+        if len({len(mask) for mask in masks} - {1}) > 1:
+            raise UserError(
+                f"{origin.path}: the masks hold different numbers of splits. Save as many of each."
+            )
+        source.splits = splits.from_masks(masks)
+    if unused := [other for other in arrays if other not in name.values()]:
+        source.warnings.append(f"{origin.path}: these arrays are not used: {listing(unused)}.")
+    return source
+
+
+def _ends(edges: Array, by_column: bool, where: str) -> Array:
+    """`[edges, 2]`, the source first."""
+    if not edges.size:
+        return np.zeros((0, 2), np.int64)
+    ends = edges.T if by_column else edges
+    if ends.ndim != 2 or ends.shape[1] != 2 or ends.dtype.kind not in "iuf":
+        raise UserError(
+            f"{where} holds {edges.dtype} values in shape {list(edges.shape)}. "
+            "Save node numbers as 'edges' [E, 2] or 'edge_index' [2, E]."
+        )
+    return ends
+
+
+def _count_nodes(
+    arrays: Mapping[str, Array], name: dict[str, str], ends: Array, where: dict[str, str]
+) -> int:
+    if "nodes" in name:
+        stated = arrays[name["nodes"]]
+        if stated.size != 1 or stated.dtype.kind not in "iu":
+            raise UserError(f"{where['nodes']} is not one whole number. Save the number of nodes there.")
+        return int(stated.item())
+    for part in ("features", "labels"):
+        if part in name and arrays[name[part]].ndim:
+            return len(arrays[name[part]])
+    return int(np.nan_to_num(ends.max())) + 1 if len(ends) else 0
+
+
+def _masks(values: Array, splits_first: bool, nodes: int, where: str) -> Array:
+    """`[splits, nodes]`, from masks or from a list of node numbers."""
+    masks = np.atleast_2d(values if splits_first else values.T)
+    if masks.ndim == 2 and masks.shape[1] == nodes and len(masks) and np.isin(masks, (0, 1)).all():
+        return masks.astype(bool)
+    if values.ndim == 1 and values.dtype.kind in "iu" and len(np.unique(values)) == len(values):
+        return np.isin(np.arange(nodes), node_numbers(values, nodes, where))[None]
+    shape = f"[splits, {nodes}]" if splits_first else f"[{nodes}, splits]"
+    raise UserError(
+        f"{where} holds {values.dtype} values in shape {list(values.shape)}. "
+        f"Save true and false in shape [{nodes}] or {shape}."
+    )

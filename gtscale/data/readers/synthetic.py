@@ -1,0 +1,93 @@
+"""A generated graph whose labels need its edges.
+
+Every node has a colour, which its features show through noise, and a hidden class drawn independently of
+it. A share `signal` of a node's incoming edges come from nodes whose colour is that class; the rest come
+from anywhere. So the node's own features say nothing about its label, and its neighbours' say a lot.
+
+Nodes are drawn by rank, with probability proportional to `rank ** -skew`, and ranks are shuffled into ids.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from gtscale.data import labels, limits
+from gtscale.data.source import Array, Edges, Source, spans
+
+if TYPE_CHECKING:
+    from gtscale.config import DataConfig, SyntheticGraph
+    from gtscale.data.locate import Origin
+
+
+def read(origin: Origin, config: DataConfig, scratch: Path) -> Source:
+    spec, where = config.synthetic, str(origin.path)
+    assert spec is not None
+    limits.check_nodes(spec.nodes, where)
+    limits.check_width(spec.features, f"{where}.features")
+    limits.check_width(spec.classes, f"{where}.classes", limits.MAX_CLASSES)
+    edge_bytes = spec.nodes * spec.degree * (12 + 8 * spec.edge_features)
+    limits.check_disk(int(edge_bytes) + 4 * spec.nodes * spec.features, scratch, where)
+
+    task = "multiclass" if origin.task == "auto" else origin.task
+    colours = 2 if task == "binary" else spec.classes
+    for_nodes, for_edges, for_features = np.random.default_rng(spec.seed).spawn(3)
+    id_of_rank = for_nodes.permutation(spec.nodes).astype(np.int32)
+    colour = np.empty(spec.nodes, np.int32)
+    colour[id_of_rank] = np.arange(spec.nodes) % colours
+    # [nodes, classes of a node]; every class occurs.
+    hidden = np.stack(
+        [for_nodes.permutation(colour) for _ in range(2 if task == "multilabel" else 1)], axis=1
+    )
+    return Source(
+        spec.nodes,
+        _edges(spec, colours, id_of_rank, hidden, for_edges),
+        spec.edge_features,
+        _features(spec, colours, colour, for_features),
+        _labels(task, colours, hidden),
+    )
+
+
+def _edges(
+    spec: SyntheticGraph, colours: int, id_of_rank: Array, hidden: Array, random: np.random.Generator
+) -> Iterator[Edges]:
+    def ranks(size: int) -> Array:
+        drawn = (spec.nodes * random.random(size) ** (1 / (1 - spec.skew))).astype(np.int64)
+        return np.minimum(drawn, spec.nodes - 1)
+
+    for span in spans(round(spec.nodes * spec.degree), spec.edge_features):
+        size = span.stop - span.start
+        targets, sources = id_of_rank[ranks(size)], ranks(size)
+        telling = random.random(size, np.float32) < spec.signal
+        wanted = hidden[targets, random.integers(hidden.shape[1], size=size)]
+        sources += telling * (wanted - sources % colours)  # A nearby rank of the wanted colour.
+        sources[sources >= spec.nodes] -= colours
+        features = None
+        if spec.edge_features:
+            features = random.standard_normal((size, spec.edge_features), np.float32)
+            features[:, 0] += 2 * telling
+        yield Edges(id_of_rank[sources], targets, features)
+
+
+def _features(
+    spec: SyntheticGraph, colours: int, colour: Array, random: np.random.Generator
+) -> Iterator[Array]:
+    centres = random.standard_normal((colours, spec.features), np.float32)
+    for span in spans(spec.nodes, spec.features):
+        rows = centres[colour[span]]
+        yield rows + random.standard_normal(rows.shape, np.float32)
+
+
+def _labels(task: str, colours: int, hidden: Array) -> labels.Labels:
+    if task == "regression":
+        return labels.Labels("regression", np.linspace(-1, 1, colours, dtype=np.float32)[hidden], ["label"])
+    if task == "multilabel":
+        flags = np.zeros((len(hidden), colours), np.float32)
+        np.put_along_axis(flags, hidden, 1, axis=1)
+        return labels.Labels("multilabel", flags, [f"label_{k}" for k in range(colours)])
+    return labels.from_classes(
+        hidden[:, 0], [str(k) for k in range(colours)], "label", task, "data.synthetic"
+    )

@@ -1,0 +1,80 @@
+"""What was found while a graph was prepared."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Report:
+    name: str
+    store: str
+    nodes: int
+    edges_given: int
+    edges: int
+    undirected: bool
+    duplicates: int  # Given edges that repeat an earlier one, in the same direction.
+    self_loops: int
+    in_degree: list[float]  # Least, median, mean, largest.
+    out_degree: list[float]
+    isolated: int  # Nodes with no edge at all.
+    no_incoming: int
+    features: int
+    features_from: str
+    zeros: float
+    sparse: bool
+    missing_features: int
+    edge_features: int
+    missing_edge_features: int
+    labels: str
+    labelled: int
+    split: str
+    split_sizes: list[int]  # Train, val, test.
+    overlapping: int  # Nodes in more than one of them.
+
+    def __str__(self) -> str:
+        if self.undirected:
+            added = self.edges - self.edges_given + self.duplicates
+            edges = (
+                f"undirected: {self.edges_given:,} given, {count(self.duplicates, 'duplicate')} merged, "
+                f"{count(added, 'reverse edge')} added"
+            )
+        else:
+            edges = f"directed as given, {count(self.duplicates, 'duplicate')} kept"
+        train, val, test = self.split_sizes
+        rows = {
+            "graph": self.name,
+            "nodes": f"{self.nodes:,} ({self.isolated:,} isolated, {self.no_incoming:,} with no incoming edge)",
+            "edges": f"{self.edges:,} ({edges}; {count(self.self_loops, 'self-loop')})",
+            "in-degree": _degrees(self.in_degree),
+            "out-degree": _degrees(self.out_degree),
+            "features": f"{self.features:,} ({self.features_from}; {self.zeros:.1%} zeros, stored "
+            f"{'sparse' if self.sparse else 'dense'}; {count(self.missing_features, 'missing value')})",
+            "edge features": f"{self.edge_features:,} ({count(self.missing_edge_features, 'missing value')})"
+            if self.edge_features
+            else "none",
+            "labels": f"{self.labels}; {self.labelled:,} labelled, {self.nodes - self.labelled:,} unlabelled",
+            "split": f"{train:,} train, {val:,} val, {test:,} test ({self.split}; {self.overlapping:,} overlapping)",
+            "store": self.store,
+        }
+        return "\n".join(f"{key:<15}{text}" for key, text in rows.items())
+
+
+def spread(degrees: NDArray[np.int64]) -> list[float]:
+    return [float(measure(degrees)) for measure in (np.min, np.median, np.mean, np.max)]
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def listing(names: list[str], most: int = 8) -> str:
+    """Quoted names for a message, cut short."""
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def _degrees(values: list[float]) -> str:
+    least, median, mean, largest = values
+    return f"least {least:,.0f}, median {median:,.0f}, mean {mean:,.1f}, largest {largest:,.0f}"

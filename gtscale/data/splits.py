@@ -1,0 +1,44 @@
+"""Which nodes train, validate and test. A split is one byte of flags for each node."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gtscale.data.source import Array
+
+TRAIN, VAL, TEST = FLAGS = (1, 2, 4)
+
+
+def from_masks(masks: Sequence[Array]) -> NDArray[np.uint8]:
+    """Train, val and test masks, whose shapes broadcast to `[splits, nodes]`."""
+    train, val, test = (
+        np.where(mask, np.uint8(flag), np.uint8(0)) for mask, flag in zip(masks, FLAGS, strict=True)
+    )
+    return np.atleast_2d(train | val | test)
+
+
+def draw(
+    lots: NDArray[np.uint64], eligible: NDArray[np.bool_], fractions: Sequence[float], seed: int
+) -> Array:
+    """A random split of the `eligible` nodes.
+
+    A node's place in the draw is a hash of the seed and its own lot, which comes from its id, so the split
+    does not depend on the order of the rows.
+    """
+    nodes = np.flatnonzero(eligible)
+    flags = np.zeros(len(eligible), np.uint8)
+    ends = np.minimum(np.round(np.cumsum(fractions) * len(nodes)).astype(np.int64), len(nodes))
+    if len(nodes):
+        places = _mix(_mix(lots[nodes]) ^ _mix(np.array([seed + 1], np.uint64)))
+        order = np.argpartition(places, np.minimum(ends, len(nodes) - 1))
+        for flag, start, end in zip(FLAGS, [0, *ends], ends, strict=False):
+            flags[nodes[order[start:end]]] = flag
+    return flags
+
+
+def _mix(x: Array) -> Array:
+    """The finaliser of SplitMix64."""
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return x ^ (x >> np.uint64(31))
