@@ -89,7 +89,7 @@ class Columns:
         found = []
         if self.missing:
             found.append(
-                f"{count(self.missing, f'missing {self._kind} feature value')}: filled with the column's mean."
+                f"{count(self.missing, f'missing {self._kind} feature value')}: filled with column means."
             )
         if self._largest > _LARGE and not self._standardize:
             found.append(

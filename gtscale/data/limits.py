@@ -24,9 +24,9 @@ def check_nodes(nodes: int, where: str) -> None:
             "node numbers have gaps, give the edges as a table (data.edges), whose ids may be anything."
         )
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if nodes * _BYTES_PER_NODE > memory:
+    if (needed := nodes * _BYTES_PER_NODE) > memory:
         raise UserError(
-            f"{where} has {nodes:,} nodes, which take about {nodes * _BYTES_PER_NODE / 1e9:,.0f} GB to prepare; "
+            f"{where} has {nodes:,} nodes, which take about {needed / 1e9:,.0f} GB to prepare; "
             f"this machine has {memory / 1e9:,.0f} GB. Use a larger machine, or, if the node numbers have "
             "gaps, give the edges as a table (data.edges)."
         )

@@ -55,7 +55,9 @@ def metis_parts(
     index = pymetis.zero_copy_dtype()
     adjacency = pymetis.CSRAdjacency(both.indptr.astype(index), both.indices.astype(index))
     options = pymetis.Options(seed=0, ufactor=10)
-    found = pymetis.part_graph(parts, adjacency, vweights=work.astype(index), recursive=False, options=options)
+    found = pymetis.part_graph(
+        parts, adjacency, vweights=work.astype(index), recursive=False, options=options
+    )
     return np.asarray(found.vertex_part, dtype=np.int64)
 
 

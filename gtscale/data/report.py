@@ -45,7 +45,7 @@ class Report:
         train, val, test = self.split_sizes
         rows = {
             "graph": self.name,
-            "nodes": f"{self.nodes:,} ({self.isolated:,} isolated, {self.no_incoming:,} with no incoming edge)",
+            "nodes": f"{self.nodes:,} ({self.isolated:,} isolated, {self.no_incoming:,} with no edge in)",
             "edges": f"{self.edges:,} ({edges}; {count(self.self_loops, 'self-loop')})",
             "in-degree": _degrees(self.in_degree),
             "out-degree": _degrees(self.out_degree),
@@ -55,7 +55,8 @@ class Report:
             if self.edge_features
             else "none",
             "labels": f"{self.labels}; {self.labelled:,} labelled, {self.nodes - self.labelled:,} unlabelled",
-            "split": f"{train:,} train, {val:,} val, {test:,} test ({self.split}; {self.overlapping:,} overlapping)",
+            "split": f"{train:,} train, {val:,} val, {test:,} test "
+            f"({self.split}; {self.overlapping:,} overlapping)",
             "store": self.store,
         }
         return "\n".join(f"{key:<15}{text}" for key, text in rows.items())

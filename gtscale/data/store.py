@@ -189,7 +189,8 @@ def _chosen_split(arrays: dict[str, Array], origin: Origin, config: DataConfig) 
     if config.split >= len(given):
         choices = "0" if len(given) == 1 else f"a number from 0 to {len(given) - 1}"
         raise UserError(
-            f"data.split is {config.split}, but {origin.path} has {count(len(given), 'split')}. Set it to {choices}."
+            f"data.split is {config.split}, but {origin.path} has {count(len(given), 'split')}. "
+            f"Set it to {choices}."
         )
     return given[config.split], "given" if len(
         given

@@ -1,0 +1,108 @@
+"""The label columns of a node table. Classes keep the user's spelling."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtscale.data import labels
+from gtscale.data.labels import Labels
+from gtscale.data.readers.tables.cells import Batch, find
+from gtscale.data.readers.tables.numbers import MISSING
+from gtscale.data.report import listing
+from gtscale.data.source import Array
+
+_FIX = "Correct it, or list it in data.unlabelled if it means 'no label'"
+
+
+def read_labels(
+    batches: list[Batch], widths: dict[str, int], task: str, unlabelled: tuple[str, ...], warnings: list[str]
+) -> Labels:
+    names = list(widths)
+    where = f"{batches[0].path}, column {listing(names, 3)}"
+    batches = [_without_marks(batch, widths, unlabelled) for batch in batches]
+    if sum(widths.values()) > 1 or task in ("regression", "multilabel"):
+        numbers = np.concatenate([np.concatenate(batch.numbers(widths, _FIX), axis=1) for batch in batches])
+        targets = [
+            name if width == 1 else f"{name}_{k}" for name, width in widths.items() for k in range(width)
+        ]
+        return labels.from_numbers(numbers, targets, task, where)
+
+    name = names[0]
+    text = pa.concat_arrays([batch.columns[name] for batch in batches])
+    values, is_word = _parse(batches, name)
+    if not is_word.any():
+        task = labels.infer_task(values[:, None], where) if task == "auto" else task
+        if task == "regression":
+            return labels.from_numbers(values[:, None], names, task, where)
+        # `1` and `1.0` are one class, as are `True` and `true`.
+        codes, classes = _classes(text, _canonical(text), ~np.isnan(values), values)
+        if (values == -1).any() and (values == 0).any():
+            warnings.append(f"{where}: -1 counts as a class. If it means 'no label', set data.unlabelled=-1.")
+        return labels.from_classes(codes, classes, name, task, where)
+
+    if task == "auto" and len(np.unique(values[~np.isnan(values)])) > len(pc.unique(text.filter(is_word))):
+        batch, row = find(batches, int(is_word.argmax()))
+        raise batch.error(
+            name, row, f"is not a number, as most labels are. {_FIX}, or set data.task=multiclass"
+        )
+    known = pc.invert(pc.is_in(text, pa.array(["", "nan", "NaN"]))).to_numpy(zero_copy_only=False)
+    codes, classes = _classes(text, text, known, np.zeros(len(text)))
+    warnings += _doubts(classes, where)
+    return labels.from_classes(codes, classes, name, task, where)
+
+
+def _without_marks(batch: Batch, widths: dict[str, int], unlabelled: tuple[str, ...]) -> Batch:
+    """The label columns, those of one value as text, emptied where they hold one of the user's marks."""
+    marks = _canonical(pa.array(unlabelled, pa.large_string()))
+    columns = {}
+    for name, width in widths.items():
+        cells = batch.columns[name] if width > 1 else batch.text(name)
+        columns[name] = (
+            pc.if_else(pc.is_in(_canonical(cells), marks), "", cells) if unlabelled and width == 1 else cells
+        )
+    return replace(batch, columns=columns)
+
+
+def _parse(batches: list[Batch], name: str) -> tuple[Array, Array]:
+    """Each label's value, and whether it is a word that has none."""
+    values, is_word = [], []
+    for batch in batches:
+        batch.settle_notation([name])
+        numbers, wrong = batch.notation.parse(batch.columns[name])
+        values.append(numbers)
+        is_word.append(np.zeros(len(batch), bool) if wrong is None else wrong)
+    return np.concatenate(values), np.concatenate(is_word)
+
+
+def _canonical(text: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(pc.utf8_lower(text), r"^(-?\d+)[.,]0{1,2}$", r"\1")
+
+
+def _classes(text: pa.Array, identity: pa.Array, known: Array, values: Array) -> tuple[Array, list[str]]:
+    """Each node's class, and each class's first spelling. Classes are ordered by value, then by text."""
+    nodes = np.flatnonzero(known)
+    groups = pc.dictionary_encode(identity.take(nodes)).indices.to_numpy()
+    firsts = nodes[np.unique(groups, return_index=True)[1]]
+    keys = pa.table({"value": values[firsts], "text": identity.take(firsts)})
+    order = pc.sort_indices(keys, [("value", "ascending"), ("text", "ascending")]).to_numpy()
+    codes = np.full(len(text), np.nan)
+    codes[nodes] = np.argsort(order)[groups]
+    return codes, text.take(firsts[order]).to_pylist()
+
+
+def _doubts(classes: list[str], where: str) -> list[str]:
+    found = []
+    if blanks := [name for name in classes if name.lower() in MISSING]:
+        found.append(
+            f"{where}: {listing(blanks)} is a class. If it means 'no label', list it in data.unlabelled."
+        )
+    first_spelling: dict[str, str] = {}
+    for name in classes:
+        if (other := first_spelling.setdefault(name.casefold(), name)) != name:
+            return [
+                *found,
+                f"{where}: {other!r} and {name!r} count as two classes. If they are one, spell them alike.",
+            ]
+    return found

@@ -1,0 +1,76 @@
+"""The node table: ids, splits and features. Its rows set the order of the nodes."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtscale.config import NodeTable
+from gtscale.data import limits
+from gtscale.data.readers.tables.cells import Batch, find
+from gtscale.data.readers.tables.labels import read_labels
+from gtscale.data.readers.tables.numbers import MISSING
+from gtscale.data.readers.tables.table import Table
+from gtscale.data.report import listing
+from gtscale.data.source import Array, Source
+from gtscale.data.splits import TEST, TRAIN, VAL
+from gtscale.errors import UserError
+
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), VAL),
+    **dict.fromkeys(("test", "testing"), TEST),
+    **dict.fromkeys((*MISSING, "unused", "unlabelled", "unlabeled"), 0),
+}
+
+
+def read(spec: NodeTable, task: str, unlabelled: tuple[str, ...]) -> Source:
+    """A graph with no edges yet."""
+    table = Table(spec, "data.nodes", [spec.id, *spec.label, *spec.split])
+    id_column = table.column(spec.id, "id")
+    split_columns = [table.column(name, "split") for name in spec.split]
+    label_columns = table.matching(spec.label, "label", besides=[id_column, *split_columns])
+    roles = [id_column, *label_columns, *split_columns]
+    widths = table.feature_widths(besides=roles)
+    if leaked := [name for name in label_columns if name in widths]:
+        raise UserError(
+            f"{spec.path}: {leaked[0]!r} is both a label and a feature. Remove it from data.nodes.features."
+        )
+
+    batches = list(table.batches(roles))
+    limits.check_nodes(sum(map(len, batches)), str(spec.path))
+    ids = _distinct_ids(batches, id_column)
+    graph = Source(len(ids), [], ids=ids)
+    if label_columns:
+        graph.labels = read_labels(batches, table.widths(label_columns), task, unlabelled, graph.warnings)
+    if split_columns:
+        graph.splits = np.stack(
+            [np.concatenate([_flags(batch, name) for batch in batches]) for name in split_columns]
+        )
+    if widths:
+        graph.features = (batch.features(widths) for batch in table.batches(list(widths)))
+    elif unused := [name for name in table.columns if name and name not in roles]:
+        graph.warnings.append(
+            f"{spec.path}: no column is a feature. To use {listing(unused, 4)}, set data.nodes.features."
+        )
+    return graph
+
+
+def _distinct_ids(batches: list[Batch], name: str) -> pa.Array:
+    ids = pa.concat_arrays([batch.ids(name) for batch in batches])
+    firsts = pc.dictionary_encode(ids).indices.to_numpy()  # Up to the first repeat, each id's own position.
+    if (repeats := firsts != np.arange(len(ids))).any():
+        position = int(repeats.argmax())
+        (batch, row), (earlier, earlier_row) = find(batches, position), find(batches, int(firsts[position]))
+        file = "" if earlier.path == batch.path else f" of {earlier.path}"
+        raise batch.error(
+            name, row, f"is also the id in row {earlier.rows[earlier_row]}{file}. Keep one row a node"
+        )
+    return ids
+
+
+def _flags(batch: Batch, name: str) -> Array:
+    words = pc.index_in(pc.utf8_lower(batch.text(name)), pa.array(list(_SPLIT_WORDS)))
+    if words.null_count:
+        row = pc.index(words.is_null(), True).as_py()
+        raise batch.error(name, row, "is not a split. Write train, val or test, or leave it empty for none")
+    return np.array(list(_SPLIT_WORDS.values()), np.uint8)[words.to_numpy()]

@@ -1,0 +1,82 @@
+"""Numbers as people write them: `0.5` or `0,5`, `1,234.5` or `1.234,5`, `yes`, `N/A`."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtscale.data.source import Array
+
+MISSING = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", r"\n", "?", "-")
+NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+AMBIGUOUS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
+
+_WORDS = {
+    **dict.fromkeys(MISSING, "nan"),
+    **dict.fromkeys(("true", "yes", "t", "y"), "1"),
+    **dict.fromkeys(("false", "no", "f", "n"), "0"),
+}
+_OTHER = {".": ",", ",": "."}
+_SPACERS = " '\u00a0\u202f\u2019"
+
+
+class Notation:
+    """One file's decimal mark: the user's choice, or else the first that its numbers prove."""
+
+    def __init__(self, mark: str | None, separator: str | None) -> None:
+        self.mark = mark
+        self._continental = separator == ";"  # Written by a spreadsheet that may group digits with points.
+
+    def settle(self, columns: list[pa.Array]) -> tuple[int, int] | None:
+        """Look for proof in these text columns. Return the column and row of a value left in doubt."""
+        if self.mark is not None:
+            return None
+        marked = {
+            k: cells for k, cells in enumerate(columns) if _any(pc.match_substring_regex(cells, "[.,]"))
+        }
+        doubtful = {k: pc.match_substring_regex(cells, AMBIGUOUS) for k, cells in marked.items()}
+        for mark in ".,":
+            proof = f"{_with_decimals(mark)}|^[-+]?[1-9]\\d{{0,2}}({re.escape(_OTHER[mark])}\\d{{3}}){{2,}}$"
+            if any(_any(pc.and_not(pc.match_substring_regex(marked[k], proof), doubtful[k])) for k in marked):
+                self.mark = mark
+                return None
+        for k, doubts in doubtful.items():
+            if not self._continental and _any(doubts):
+                self.mark = "."  # Unless a comma says otherwise, below.
+                doubts = pc.and_(doubts, pc.match_substring(marked[k], ","))
+            if _any(doubts):
+                self.mark = None
+                return k, pc.index(doubts, True).as_py()
+        return None
+
+    def parse(self, cells: pa.Array) -> tuple[Array, Array | None]:
+        """The values, NaN where missing; and a mask of the cells that are not numbers, if there are any."""
+        if self.mark != ",":
+            try:
+                return cells.cast(pa.float64()).to_numpy(zero_copy_only=False), None
+            except pa.ArrowInvalid:
+                pass
+        mark = self.mark or "."
+        text = pc.replace_substring(pc.utf8_lower(cells.fill_null("").cast(pa.string())), "\u2212", "-")
+        grouped = pc.match_substring_regex(text, f"^[-+]?{_groups(mark)}({re.escape(mark)}\\d*)?$")
+        text = pc.if_else(grouped, pc.replace_substring_regex(text, f"[{_OTHER[mark]}{_SPACERS}]", ""), text)
+        if mark == ",":  # A point that is still there is out of place, and must not pass as a decimal mark.
+            text = pc.replace_substring(pc.replace_substring(text, ".", "!"), ",", ".")
+        word = pc.index_in(text, pa.array(list(_WORDS)))
+        valid = pc.match_substring_regex(text, NUMBER)
+        text = pc.coalesce(pa.array(list(_WORDS.values())).take(word), pc.if_else(valid, text, None))
+        wrong = text.is_null().to_numpy(zero_copy_only=False)
+        return text.cast(pa.float64()).to_numpy(zero_copy_only=False), wrong if np.any(wrong) else None
+
+
+def _groups(mark: str) -> str:
+    return f"[1-9]\\d{{0,2}}([{_OTHER[mark]}{_SPACERS}]\\d{{3}})+"
+
+
+def _with_decimals(mark: str) -> str:
+    return f"^[-+\u2212]?(\\d*|{_groups(mark)}){re.escape(mark)}\\d+([eE][-+]?\\d+)?$"
+
+
+def _any(mask: pa.Array) -> bool:
+    return bool(pc.any(mask).as_py())

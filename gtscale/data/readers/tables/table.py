@@ -1,0 +1,133 @@
+"""A table in one file or many, whose columns are found by the names that the user gave."""
+
+from collections.abc import Iterator, Sequence
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from gtscale.config import TableFile
+from gtscale.data import limits, source
+from gtscale.data.locate import table_parts
+from gtscale.data.readers.tables.cells import Batch
+from gtscale.data.readers.tables.numbers import Notation
+from gtscale.data.readers.tables.text import TextFile, plain
+from gtscale.data.report import listing
+from gtscale.data.source import Array
+from gtscale.errors import UserError
+
+
+class ParquetFile:
+    separator = None
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.columns: list[str] = pq.read_schema(path).names
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(error) from None
+
+    def read(self, positions: list[int]) -> Iterator[tuple[list[pa.Array], Array]]:
+        """Those columns, a batch at a time, each with its row numbers."""
+        names, row = [self.columns[position] for position in positions], 1
+        try:
+            with pq.ParquetFile(self.path) as file:
+                for batch in file.iter_batches(
+                    _batch_rows(file.metadata), columns=list(dict.fromkeys(names))
+                ):
+                    yield [batch[name] for name in names], np.arange(row, row + len(batch))
+                    row += len(batch)
+        except (pa.ArrowException, OSError) as error:
+            raise self._damaged(error) from None
+
+    def _damaged(self, error: Exception) -> UserError:
+        return UserError(f"{self.path} is not a whole Parquet file ({error}). Write or copy it again.")
+
+
+class Table:
+    def __init__(self, spec: TableFile, key: str, expected: Sequence[str]) -> None:
+        """`key` is the table's place in the config. The `expected` names tell the header from a title."""
+        self.spec, self.key = spec, key
+        paths = [path for path in table_parts(spec.path, f"{key}.path") if path.stat().st_size]
+        parts = [_open(path, spec, key, [*expected, *spec.features]) for path in paths]
+        self._parts = [part for part in parts if part.columns]
+        if not self._parts:
+            raise UserError(f"{spec.path} is empty. Give {key}.path a table with a header and rows.")
+        self.columns = self._parts[0].columns
+
+    def has(self, name: str) -> bool:
+        return any(plain(name) == plain(column) for column in self.columns)
+
+    def column(self, name: str, option: str) -> str:
+        """The file's own spelling of the column that `option` names."""
+        return self.columns[_position(self._parts[0], name, f"{self.key}.{option}")]
+
+    def matching(self, patterns: Sequence[str], option: str, besides: Sequence[str]) -> list[str]:
+        """The columns that `option` names, outright or by patterns, which never pick those `besides`."""
+        others = [column for column in self.columns if column and column not in besides]
+        names: list[str] = []
+        for pattern in patterns:
+            matches = (
+                [] if self.has(pattern) else [c for c in others if fnmatchcase(plain(c), plain(pattern))]
+            )
+            names += matches or [self.column(pattern, option)]
+        return names
+
+    def feature_widths(self, besides: Sequence[str]) -> dict[str, int]:
+        widths = self.widths(self.matching(self.spec.features, "features", besides))
+        limits.check_width(sum(widths.values()), f"{self.key}.features")
+        return widths
+
+    def widths(self, names: Sequence[str]) -> dict[str, int]:
+        """How many numbers each column holds in a row, judged by its first value."""
+        widths: dict[str, int | None] = dict.fromkeys(names)
+        for batch in self.batches(list(widths)) if names else ():
+            widths = {name: width or batch.width(name) for name, width in widths.items()}
+            if all(widths.values()):
+                break
+        return {name: width or 1 for name, width in widths.items()}
+
+    def batches(self, names: Sequence[str]) -> Iterator[Batch]:
+        for part in self._parts:
+            notation = Notation(self.spec.decimal, part.separator)
+            for columns, rows in part.read([_position(part, name, self.key) for name in names]):
+                if len(rows):
+                    yield Batch(part.path, self.key, dict(zip(names, columns, strict=True)), rows, notation)
+
+
+def _batch_rows(metadata: pq.FileMetaData) -> int:
+    """About a chunk of values, however long the lists in a row are."""
+    if not metadata.num_rows:
+        return 1
+    group = metadata.row_group(0)
+    values = sum(group.column(k).num_values for k in range(group.num_columns))
+    return max(1, source.CHUNK // max(16, values // max(1, group.num_rows)))
+
+
+def _open(path: Path, spec: TableFile, key: str, expected: list[str]) -> TextFile | ParquetFile:
+    try:
+        with path.open("rb") as file:
+            is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() in (".parquet", ".pq")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
+    if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".zip", ".json", ".jsonl"):
+        raise UserError(f"{path}: {path.suffix} files are not read. Save the table as CSV or Parquet.")
+    return ParquetFile(path) if is_parquet else TextFile(path, spec, key, expected)
+
+
+def _position(part: TextFile | ParquetFile, name: str, key: str) -> int:
+    exact = [k for k, column in enumerate(part.columns) if column == name]
+    found = exact or [k for k, column in enumerate(part.columns) if plain(column) == plain(name)]
+    if len(found) > 1:
+        numbers = " and ".join(str(k + 1) for k in found)
+        raise UserError(f"{part.path}: columns {numbers} are both named {name!r} ({key}). Rename one.")
+    if not found:
+        close = get_close_matches(name, part.columns, n=1)
+        fix = f"Did you mean {close[0]!r}?" if close else f"Name one of them in {key}."
+        raise UserError(
+            f"{part.path} has no column {name!r} ({key}), only {listing(part.columns, 20)}. {fix}"
+        )
+    return found[0]

@@ -1,0 +1,169 @@
+"""A CSV or TSV file as people save them. Every cell is read as text; `cells.py` gives it a meaning."""
+
+import csv
+import io
+import re
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from gtscale.config import TableFile
+from gtscale.data.source import Array
+from gtscale.errors import UserError
+
+BLOCK_BYTES = 1 << 22
+
+_SEPARATORS = (",", "\t", ";", "|", " ")
+_HEAD_LINES = 64
+_COMMENTS = ("#", "%")
+
+
+@lru_cache(maxsize=1 << 16)
+def plain(name: str) -> str:
+    """A column's name without the differences that nobody means: case, padding, and spaces for `_`."""
+    return re.sub(r"[\s_]+", "_", name.strip().removeprefix("# ").strip()).casefold()
+
+
+class TextFile:
+    def __init__(self, path: Path, spec: TableFile, key: str, expected: Sequence[str]) -> None:
+        self.path, self._spec, self._key = path, spec, key
+        with self._explained(), io.TextIOWrapper(pa.input_stream(path), spec.encoding, newline="") as file:
+            head = [line.removeprefix("\ufeff") for line in islice(file, _HEAD_LINES)]
+        if any("\0" in line for line in head):
+            raise self._not_text()
+        self._block = max([BLOCK_BYTES, *(4 * _HEAD_LINES * len(line) for line in head)])
+
+        separators = [spec.separator] if spec.separator else _SEPARATORS
+        lines = {k: line for k, line in enumerate(head) if line.strip()}
+        if not spec.header:
+            lines = dict(
+                islice(((k, line) for k, line in lines.items() if not line.startswith(_COMMENTS)), 1)
+            )
+        candidates = [
+            (separator, k, _cells(line, separator)) for separator in separators for k, line in lines.items()
+        ]
+        wanted = set(map(plain, expected)) if spec.header else set()
+
+        def likeness(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, bool, int]:
+            """The header is the row that names the most wanted columns; failing that, the fullest."""
+            separator, _, cells = candidate
+            named = len(wanted.intersection(map(plain, cells)))
+            plausible = len(cells) > 1 or named > 0
+            return (
+                named,
+                plausible,
+                separator != " ",
+                0 if named or not spec.header else sum(map(bool, cells)),
+            )
+
+        self.separator, line, cells = max(candidates, key=likeness, default=(",", 0, []))
+        self._skipped = line + spec.header
+        self.columns = cells if spec.header else [str(k + 1) for k in range(len(cells))]
+        body = [_cells(text, self.separator) for text in head[self._skipped :] if text.strip()]
+        if body and all(len(row) == len(cells) + 1 and not row[-1] for row in body):
+            self.columns.append("")  # Each row ends with a separator.
+        self._has_rows = bool(body) or len(head) == _HEAD_LINES
+
+    def read(self, positions: list[int]) -> Iterator[tuple[list[pa.Array], Array]]:
+        """Those columns, trimmed, a batch at a time, with the row numbers that a spreadsheet shows."""
+        if not self._has_rows:
+            return
+        names = [str(k) for k in range(len(self.columns))]
+        passed_over: deque[int] = deque()
+        ragged: list[pyarrow.csv.InvalidRow] = []
+
+        def on_ragged_row(row: pyarrow.csv.InvalidRow) -> str:
+            if row.text.strip(f' \t"{self.separator}') and not row.text.startswith(_COMMENTS):
+                ragged.append(row)
+                return "error"
+            passed_over.append(row.number)
+            return "skip"
+
+        next_row, last_cell = self._skipped + 1, ""
+        with (
+            self._explained(ragged),
+            pyarrow.csv.open_csv(
+                self.path,
+                pyarrow.csv.ReadOptions(
+                    use_threads=False,  # Or rows would not be numbered.
+                    block_size=self._block,
+                    skip_rows=self._skipped,
+                    column_names=names,
+                    encoding=self._spec.encoding,
+                ),
+                pyarrow.csv.ParseOptions(
+                    delimiter=self.separator,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=on_ragged_row,
+                ),
+                pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.large_string())),
+            ) as reader,
+        ):
+            for batch in filter(len, reader):
+                rows = np.arange(next_row, next_row + len(batch))
+                while passed_over and passed_over[0] <= rows[-1]:
+                    rows[np.searchsorted(rows, passed_over.popleft()) :] += 1
+                next_row, last_cell = rows[-1] + 1, batch.columns[-1][-1].as_py()
+                if (keep := self._content(batch)) is not None:
+                    batch, rows = batch.filter(keep), rows[keep]
+                yield [pc.utf8_trim_whitespace(batch.column(k)) for k in positions], rows
+        if last_cell.endswith(("\n", "\r")):
+            raise UserError(f"{self.path}, row {next_row - 1}: a quote is never closed. Close or remove it.")
+
+    def _content(self, batch: pa.RecordBatch) -> Array | None:
+        """A mask that drops empty rows and repeats of the header, or None if there are none."""
+        empty, repeat = (
+            np.ones(len(batch), bool),
+            np.full(len(batch), self._spec.header and len(self.columns) > 1),
+        )
+        for name, column in zip(self.columns, batch.columns, strict=True):
+            cells = pc.utf8_trim_whitespace(column)
+            empty &= pc.equal(cells, "").to_numpy(zero_copy_only=False)
+            repeat &= pc.equal(cells, name).to_numpy(zero_copy_only=False)
+            if not (empty.any() or repeat.any()):
+                return None
+        return ~(empty | repeat)
+
+    @contextmanager
+    def _explained(self, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Iterator[None]:
+        try:
+            yield
+        except UnicodeError:
+            raise self._not_text() from None
+        except (pa.ArrowException, OSError) as error:
+            if ragged:
+                row = ragged[0]
+                raise UserError(
+                    f"{self.path}, row {row.number}: {row.text[:80]!r} has {row.actual_columns} cells, "
+                    f"but the table has {row.expected_columns} columns. Correct the row, and quote any "
+                    f"value that holds {self.separator!r}."
+                ) from None
+            if "invalid UTF8" in str(error):
+                raise self._not_text() from None
+            if "straddl" in str(error):
+                raise UserError(
+                    f"{self.path}: a row runs on for megabytes. Look for a quote that is never closed."
+                ) from None
+            raise UserError(f"Cannot read {self.path}: {error}. Write or copy it again.") from None
+
+    def _not_text(self) -> UserError:
+        return UserError(
+            f"{self.path} is not {self._spec.encoding} text. Save it as UTF-8, or set {self._key}.encoding: "
+            "cp1252 for a Western Windows file, utf-16 for Excel's 'Unicode Text'."
+        )
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    try:
+        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator))]
+    except csv.Error:  # A cell beyond the module's size limit: this is not the separator.
+        return []
