@@ -1,69 +1,80 @@
 """Fused attention on one block of a graph, as registered operators. `backend.py` gives the equations."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gtscale.kernels.backend import AttentionGradients, AttentionInputs, AttentionOutputs, Noise, sum_type
 from gtscale.kernels.csr import Csr
-from gtscale.kernels.dispatch import backend_for
+from gtscale.kernels.dispatch import sparse_kernels
 from gtscale.kernels.layout import dense_rows, side_by_side
 
-# Both operators end with these arguments, which `_problem` reads. `sink` is described in `parallel/moves.py`.
+
+class Scoring(NamedTuple):
+    scale: float
+    negative_slope: float | None = None  # given for additive scores
+    dropout: float = 0.0
+    first_head: int = 0
+
+
+class Edges(NamedTuple):
+    """What attention reads for each edge, in the order of edge tensors."""
+
+    attr: Tensor | None = None
+    mask: Tensor | None = None
+    global_ids: Tensor | None = None  # for dropout; None when they are the positions
+
+
+class Problem(NamedTuple):
+    """The arguments of `attention`, flat as an operator's must be: nodes, `Edges`, `Csr`, `Scoring`."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    edge_query: Tensor | None
+    key: Tensor | None  # a scalar on the CPU, given with dropout
+    edge_attr: Tensor | None
+    edge_mask: Tensor | None
+    global_edge_ids: Tensor | None
+    offsets: Tensor
+    indices: Tensor
+    edge_ids: Tensor | None
+    scale: float
+    negative_slope: float | None
+    dropout: float
+    first_head: int
+
+    def for_backend(self) -> tuple[Csr, AttentionInputs]:
+        nodes = (dense_rows(x) for x in (self.q, self.k, self.v))
+        edges = (
+            x if x is None else x.contiguous() for x in (self.edge_query, self.edge_attr, self.edge_mask)
+        )
+        noise = None
+        if self.key is not None:
+            noise = Noise(self.dropout, int(self.key), self.global_edge_ids, self.first_head)
+        csr = Csr(self.offsets, self.indices, self.edge_ids, self.k.shape[0])
+        return csr, AttentionInputs(*nodes, self.scale, self.negative_slope, *edges, noise)  # type: ignore[arg-type]
+
+
 _PROBLEM = (
-    "Tensor q, Tensor k, Tensor v, Tensor? sink, Tensor? edge_query, Tensor? edge_attr, Tensor? edge_mask, "
-    "Tensor offsets, Tensor indices, Tensor? edge_ids, Tensor? global_edge_ids, Tensor? key, "
+    "Tensor q, Tensor k, Tensor v, Tensor? edge_query, Tensor? key, "
+    "Tensor? edge_attr, Tensor? edge_mask, Tensor? global_edge_ids, "
+    "Tensor offsets, Tensor indices, Tensor? edge_ids, "
     "float scale, float? negative_slope, float dropout, SymInt first_head"
 )
-_PROBLEM_TENSORS = 12
+_RESULTS = "(Tensor, Tensor, Tensor, Tensor)"
+Results = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-def _problem(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sink: Tensor | None,
-    edge_query: Tensor | None,
-    edge_attr: Tensor | None,
-    edge_mask: Tensor | None,
-    offsets: Tensor,
-    indices: Tensor,
-    edge_ids: Tensor | None,
-    global_edge_ids: Tensor | None,
-    key: Tensor | None,
-    scale: float,
-    negative_slope: float | None,
-    dropout: float,
-    first_head: int,
-) -> tuple[Csr, AttentionInputs]:
-    edge_query, edge_attr, edge_mask = (
-        x if x is None else x.contiguous() for x in (edge_query, edge_attr, edge_mask)
-    )
-    noise = None if key is None else Noise(dropout, int(key), global_edge_ids, first_head)
-    inputs = AttentionInputs(
-        dense_rows(q),
-        dense_rows(k),
-        dense_rows(v),
-        scale,
-        negative_slope,
-        edge_query,
-        edge_attr,
-        edge_mask,
-        noise,
-    )
-    return Csr(offsets, indices, edge_ids, k.shape[0]), inputs
-
-
-def _empty_outputs(
-    q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None, edge_query: Tensor | None, *_: Any
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _empty_outputs(*arguments: Any) -> Results:
     """The output, the edge features' output, the log-sum-exp, and the output before rounding.
 
     The backward pass needs the last: its row term, taken from an output rounded to 16 bits, gives large
     gradients where the true ones are zero. Tensors that do not apply have no channels.
     """
-    rows, heads, wide = *q.shape[:2], sum_type(q.dtype)
+    q, _, v, edge_query, *_ = arguments
+    rows, heads, wide = q.shape[0], q.shape[1], sum_type(q.dtype)
     return (
         q.new_empty(rows, heads, v.shape[2]),
         q.new_empty(rows, heads, 0 if edge_query is None else edge_query.shape[2], dtype=wide),
@@ -72,93 +83,88 @@ def _empty_outputs(
     )
 
 
-@torch.library.custom_op(
-    "gtscale::attention", mutates_args=(), schema=f"({_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)"
-)
-def attention(*problem: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    csr, inputs = _problem(*problem)
-    out, edge_out, lse, unrounded = _empty_outputs(*problem)
-    rounds = out.dtype != unrounded.dtype
-    outputs = AttentionOutputs(
-        unrounded if rounds else out, None if inputs.edge_attr is None else edge_out, lse
+def unrounded(results: Results) -> AttentionOutputs:
+    out, edge_out, lse, wide = results
+    return AttentionOutputs(
+        out if out.dtype == wide.dtype else wide, edge_out if edge_out.shape[2] else None, lse
     )
-    backend_for(out.device, out.dtype).attention(csr, inputs, outputs)
-    if rounds:
-        out.copy_(unrounded)
-    return out, edge_out, lse, unrounded
 
 
-def _empty_gradients(
-    d_out: Tensor,
-    d_edge_out: Tensor | None,
-    out: Tensor,
-    edge_out: Tensor,
-    lse: Tensor,
-    want_edge_attr: bool,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    sink: Tensor | None,
-    edge_query: Tensor | None,
-    edge_attr: Tensor | None,
-    *_: Any,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+@torch.library.custom_op("gtscale::attention", mutates_args=(), schema=f"({_PROBLEM}) -> {_RESULTS}")
+def attention(*arguments: Any) -> Results:
+    csr, inputs = Problem(*arguments).for_backend()
+    results = _empty_outputs(*arguments)
+    outputs = unrounded(results)
+    with sparse_kernels(inputs.q) as backend:
+        backend.attention(csr, inputs, outputs)
+    if outputs.out is not results[0]:
+        results[0].copy_(outputs.out)
+    return results
+
+
+def _empty_gradients(*arguments: Any) -> Results:
     """Gradients of q, of k and v side by side (one collective sends them), of edge_query and of edge_attr."""
+    _, _, _, edge_out, lse, column_type, want_edge_attr, *rest = arguments
+    problem = Problem(*rest)
+    q, k, v = problem.q, problem.k, problem.v
     return (
         q.new_empty(q.shape),
-        (k if sink is None else sink).new_empty(k.shape[0], k.shape[1] * (k.shape[2] + v.shape[2])),
-        edge_out.new_empty(edge_out.shape),
-        edge_out.new_empty(edge_attr.shape if want_edge_attr and edge_attr is not None else 0),
+        k.new_empty(k.shape[0], k.shape[1] * (k.shape[2] + v.shape[2]), dtype=column_type),
+        lse.new_empty(0 if edge_out is None else edge_out.shape),
+        lse.new_empty(problem.edge_attr.shape if want_edge_attr and problem.edge_attr is not None else 0),
     )
 
 
 @torch.library.custom_op(
     "gtscale::attention_backward",
     mutates_args=(),
-    schema="(Tensor d_out, Tensor? d_edge_out, Tensor out, Tensor edge_out, Tensor lse, bool want_edge_attr, "
-    f"{_PROBLEM}) -> (Tensor, Tensor, Tensor, Tensor)",
+    schema="(Tensor d_out, Tensor? d_edge_out, Tensor out, Tensor? edge_out, Tensor lse, "
+    f"ScalarType column_type, bool want_edge_attr, {_PROBLEM}) -> {_RESULTS}",
 )
-def attention_backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    d_out, d_edge_out, out, edge_out, lse, want_edge_attr, *problem = arguments
-    csr, inputs = _problem(*problem)
-    dq, dkv, d_edge_query, d_edge_attr = _empty_gradients(*arguments)
+def attention_backward(*arguments: Any) -> Results:
+    d_out, d_edge_out, out, edge_out, lse, _, want_edge_attr, *rest = arguments
+    csr, inputs = Problem(*rest).for_backend()
+    dq, dkv, d_edge_query, d_edge_attr = results = _empty_gradients(*arguments)
     dk, dv = side_by_side(dkv, [inputs.k.shape[1:], inputs.v.shape[1:]])
-    if inputs.edge_attr is None:
-        outputs = AttentionOutputs(out, None, lse)
+    if edge_out is None:
         grads = AttentionGradients(dense_rows(d_out), None, dq, dk, dv, None, None)
     else:
-        outputs = AttentionOutputs(out, edge_out, lse)
         d_edge_out = torch.zeros_like(edge_out) if d_edge_out is None else d_edge_out.contiguous()
-        grads = AttentionGradients(
-            dense_rows(d_out), d_edge_out, dq, dk, dv, d_edge_query, d_edge_attr if want_edge_attr else None
-        )
-    backend_for(dq.device, dq.dtype).attention_backward(csr, inputs, outputs, grads)
-    return dq, dkv, d_edge_query, d_edge_attr
+        d_edges = d_edge_attr if want_edge_attr else None
+        grads = AttentionGradients(dense_rows(d_out), d_edge_out, dq, dk, dv, d_edge_query, d_edges)
+    with sparse_kernels(dq) as backend:
+        backend.attention_backward(csr, inputs, AttentionOutputs(out, edge_out, lse), grads)
+    return results
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor, Tensor]) -> None:
-    out, edge_out, lse, unrounded = output
-    ctx.mark_non_differentiable(lse, unrounded)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
+    ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(
-        out if out.dtype == lse.dtype else unrounded, edge_out, lse, *inputs[:_PROBLEM_TENSORS]
-    )
-    ctx.settings = inputs[_PROBLEM_TENSORS:]
+    outputs, settings = unrounded(output), len(Scoring._fields)
+    ctx.save_for_backward(outputs.out, outputs.edge_out, outputs.lse, *inputs[:-settings])
+    ctx.scoring = inputs[-settings:]
 
 
 def _backward(
     ctx: Any, d_out: Tensor | None, d_edge_out: Tensor | None, *_: Any
 ) -> tuple[Tensor | None, ...]:
     out, edge_out, lse, *tensors = ctx.saved_tensors
-    q, k, v, sink, edge_query, edge_attr = tensors[:6]
-    want_edge_attr = edge_attr is not None and ctx.needs_input_grad[5]
-    d_out = torch.zeros_like(out, dtype=q.dtype) if d_out is None else d_out
+    problem = Problem(*tensors, *ctx.scoring)
+    want_edge_attr = problem.edge_attr is not None and problem.edge_attr.requires_grad
+    d_out = torch.zeros_like(out, dtype=problem.q.dtype) if d_out is None else d_out
     dq, dkv, d_edge_query, d_edge_attr = attention_backward(
-        d_out, d_edge_out, out, edge_out, lse, want_edge_attr, *tensors, *ctx.settings
+        d_out, d_edge_out, out, edge_out, lse, problem.k.dtype, want_edge_attr, *problem
     )
-    columns = (*side_by_side(dkv, [k.shape[1:], v.shape[1:]]), None) if sink is None else (None, None, dkv)
-    edges = (None if edge_query is None else d_edge_query, d_edge_attr if want_edge_attr else None)
-    return dq, *columns, *edges, *[None] * (len(tensors) - 6 + len(ctx.settings))
+    dk, dv = side_by_side(dkv, [problem.k.shape[1:], problem.v.shape[1:]])
+    grads = (
+        dq,
+        dk,
+        dv,
+        None if edge_out is None else d_edge_query,
+        None,
+        d_edge_attr if want_edge_attr else None,
+    )
+    return grads + (None,) * (len(problem) - len(grads))
 
 
 attention.register_fake(_empty_outputs)

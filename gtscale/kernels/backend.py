@@ -106,3 +106,8 @@ class Backend(Protocol):
 
 def sum_type(storage: torch.dtype) -> torch.dtype:
     return torch.promote_types(storage, torch.float32)
+
+
+def as_dot_product(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    """The operands of additive scores, as those of a dot product: `q + k = (q, 1) . (1, k)`."""
+    return torch.cat([q, torch.ones_like(q)], -1), torch.cat([torch.ones_like(k), k], -1)

@@ -34,6 +34,11 @@ class Csr:
     def num_edges(self) -> int:
         return self.indices.shape[0]
 
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The form in which registered operators take it."""
+        return self.offsets, self.indices, self.edge_ids
+
     def to(self, device: torch.device | str) -> "Csr":
         edge_ids = None if self.edge_ids is None else self.edge_ids.to(device)
         return Csr(self.offsets.to(device), self.indices.to(device), edge_ids, self.num_columns)

@@ -10,6 +10,7 @@ import torch
 
 from gtscale.errors import UserError
 from gtscale.kernels.backend import Backend
+from gtscale.kernels.clock import sparse_work
 from gtscale.kernels.reference import ReferenceBackend
 
 _forced: list[Backend] = []
@@ -24,6 +25,13 @@ def backend_for(device: torch.device, dtype: torch.dtype) -> Backend:
     if choice not in ("auto", "reference"):
         raise UserError(f"GTSCALE_BACKEND must be 'auto' or 'reference', not {choice!r}")
     return ReferenceBackend() if choice == "reference" else _native(device.type)
+
+
+@contextmanager
+def sparse_kernels(like: torch.Tensor) -> Iterator[Backend]:
+    """The backend for work over edges, on the clock."""
+    with sparse_work.section(like.device):
+        yield backend_for(like.device, like.dtype)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 
@@ -14,3 +15,15 @@ def side_by_side(packed: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor
     """Views of `[nodes, total width]` as one `[nodes, heads, dim]` tensor for each `(heads, dim)`."""
     pieces = packed.split([heads * dim for heads, dim in shapes], 1)
     return [piece.unflatten(1, tuple(shape)) for piece, shape in zip(pieces, shapes, strict=True)]
+
+
+def packed(tensors: Sequence[Tensor]) -> Tensor:
+    """The inverse of `side_by_side`, contiguous. No copy is made of tensors that already lie that way."""
+    flat = [x.flatten(1) for x in tensors]
+    first, width = flat[0], sum(x.shape[1] for x in flat)
+    offset, adjacent = first.storage_offset(), first.numel() > 0
+    for x in flat:
+        adjacent &= x.untyped_storage() is first.untyped_storage()
+        adjacent &= x.stride() == (width, 1) and x.storage_offset() == offset
+        offset += x.shape[1]
+    return first.as_strided((len(first), width), (width, 1)) if adjacent else torch.cat(flat, 1)

@@ -9,7 +9,14 @@ import torch
 from torch import Tensor
 
 from gtscale.kernels import hashing
-from gtscale.kernels.backend import AttentionGradients, AttentionInputs, AttentionOutputs, Noise, sum_type
+from gtscale.kernels.backend import (
+    AttentionGradients,
+    AttentionInputs,
+    AttentionOutputs,
+    Noise,
+    as_dot_product,
+    sum_type,
+)
 from gtscale.kernels.csr import Csr
 
 _CHUNK_ELEMENTS = 2**19
@@ -111,9 +118,7 @@ def _sum_to_rows(csr: Csr, weights: Tensor, values: Tensor, by_edge: bool = Fals
 
 def _scores(csr: Csr, inputs: AttentionInputs) -> tuple[Tensor, Tensor | float]:
     """The scores, and their derivative by the sum that they are a function of."""
-    q, k = inputs.q, inputs.k
-    if inputs.negative_slope is not None:  # q + k = (q, 1) . (1, k)
-        q, k = torch.cat([q, torch.ones_like(q)], -1), torch.cat([torch.ones_like(k), k], -1)
+    q, k = (inputs.q, inputs.k) if inputs.negative_slope is None else as_dot_product(inputs.q, inputs.k)
     raw = _dots(csr, q, k)
     if inputs.edge_query is not None and inputs.edge_attr is not None:
         raw += _dots(csr, inputs.edge_query, inputs.edge_attr[:, None], by_edge=True)

@@ -1,0 +1,238 @@
+// The two loops that every kernel is made of: dot products with gathered rows, and weighted sums of them.
+//
+// A kernel passes over the graph once for each group of G heads, G a power of two up to kLanes, and takes a
+// row's edges a tile at a time. Values per edge and head are packed as [edge][G], so a vector holds
+// kLanes / G edges and no lane idles however few the heads. Values per head repeat every G lanes.
+// A node's own channels are held in fp32 as [chunk][G] vectors, a chunk being kLanes channels of one head.
+#pragma once
+
+#include "../hash.h"
+#include "simd.h"
+
+namespace gtscale {
+namespace {
+
+#ifndef TILE
+#define TILE 8
+#endif
+#ifndef AHEAD
+#define AHEAD 8
+#endif
+
+// G heads of an Array, to be read.
+template <class T, int G> struct Rows {
+  const T *data = nullptr, *last_whole_load = nullptr;
+  int64_t stride = 0;
+  int dim = 0, head_stride = 0;
+
+  // An array of one head serves all heads alike.
+  Rows(const Array &array, int first_head) {
+    if (!array.data)
+      return;
+    stride = array.stride, dim = array.dim, head_stride = array.heads == 1 ? 0 : dim;
+    const T *base = static_cast<const T *>(array.data);
+    data = base + first_head * head_stride;
+    last_whole_load = base + (array.rows - 1) * stride + array.heads * dim - kLanes;
+  }
+
+  const T *row(int64_t i) const { return data + i * stride; }
+  int vectors() const { return vectors_for(dim) * G; }
+
+  // The last channels of a head that does not fill its chunks. Reads on into the next head where it may.
+  ALWAYS_INLINE Vec load_tail(const T *from) const {
+    int count = dim % kLanes;
+    return from <= last_whole_load ? where(lane_numbers() < count, load(from)) : load_some(from, count);
+  }
+
+  ALWAYS_INLINE Vec chunk(const T *row, int head, int d) const {
+    const T *from = row + head * head_stride + d;
+    return d + kLanes <= dim ? load(from) : load_tail(from);
+  }
+
+  void hold(int64_t i, Vec *held) const {
+    for (int d = 0; d < dim; d += kLanes, held += G)
+      UNROLL for (int h = 0; h < G; ++h) held[h] = chunk(row(i), h, d);
+  }
+
+  ALWAYS_INLINE void prefetch(int64_t i) const {
+    const char *from = reinterpret_cast<const char *>(row(i));
+    const char *end = from + ((G - 1) * head_stride + dim) * sizeof(T);
+    for (; from < end; from += 64)
+      __builtin_prefetch(from);
+  }
+};
+
+template <int G, class T>
+void write_as(const Array &array, int64_t i, int first_head, const Vec *held, Vec gain) {
+  const int dim = array.dim;
+  T *to = static_cast<T *>(array.data) + i * array.stride + first_head * dim;
+  for (int h = 0; h < G; ++h)
+    for (int d = 0; d < dim; d += kLanes)
+      store_some(to + h * dim + d, held[d / kLanes * G + h] * gain[h], dim - d);
+}
+
+// Stores held channels, times a gain for each head, as row i of `array`.
+template <int G>
+ALWAYS_INLINE void write(const Array &array, int64_t i, int first_head, const Vec *held,
+                         Vec gain = splat(1)) {
+  array.bf16 ? write_as<G, Bf16>(array, i, first_head, held, gain)
+             : write_as<G, float>(array, i, first_head, held, gain);
+}
+
+// Some consecutive edges of one row.
+template <int G> struct Tile {
+  static constexpr int kPerVector = kLanes / G;
+  static constexpr int kEdges = TILE * kPerVector < 32 ? TILE * kPerVector : 32;
+  static constexpr int kVectors = kEdges / kPerVector;
+  using Values = Vec[kVectors];
+
+  int count = 0;
+  // Padded to whole vectors with the last edge. `ahead` names the columns to prefetch.
+  int64_t column[kEdges], edge[kEdges], ahead[kEdges];
+
+  int vectors() const { return (count + kPerVector - 1) / kPerVector; }
+  Mask live(int vector) const { return lane_numbers() < count * G - vector * kLanes; }
+
+  // Takes the next edges that `mask` keeps from positions [at, end). False when none is left.
+  ALWAYS_INLINE bool next(const Csr &csr, int64_t &at, int64_t end, const bool *mask = nullptr) {
+    int n = 0;
+    int64_t e = at;
+    for (; e < end && n < kEdges; ++e) {
+      int64_t id = csr.edge_ids ? csr.edge_ids[e] : e;
+      column[n] = csr.indices[e], edge[n] = id;
+      ahead[n] = csr.indices[smaller(e + AHEAD * kPerVector, csr.edges - 1)];
+      n += !mask || mask[id];
+    }
+    at = e, count = n;
+    for (; n % kPerVector; ++n)
+      column[n] = column[n - 1], edge[n] = edge[n - 1], ahead[n] = ahead[n - 1];
+    return n > 0;
+  }
+
+  // Reads these edges' values from an [edges, heads] array.
+  void read(const Array &array, int first_head, Vec *values) const {
+    for (int t = 0; t < vectors() * kPerVector; ++t) {
+      int64_t at = edge[t] * array.stride + first_head;
+      if (!array.bf16)
+        std::memcpy(floats(values) + t * G, static_cast<const float *>(array.data) + at, G * sizeof(float));
+      else
+        for (int h = 0; h < G; ++h) {
+          uint32_t bits = uint32_t(static_cast<const Bf16 *>(array.data)[at + h].bits) << 16;
+          std::memcpy(floats(values) + t * G + h, &bits, sizeof bits);
+        }
+    }
+  }
+
+  void write(const Array &array, int first_head, const Vec *values) const {
+    array.bf16 ? write_as<Bf16>(array, first_head, values) : write_as<float>(array, first_head, values);
+  }
+
+  // What dropout multiplies one vector of weights by.
+  Vec gains(const Noise &noise, int first_head, int vector) const {
+    Bits seeds = {};
+    UNROLL for (int j = 0; j < kPerVector; ++j) {
+      int64_t id = edge[vector * kPerVector + j];
+      Bits seed = Bits{} + hash_seed(noise.key, noise.ids ? noise.ids[id] : id);
+      seeds = lane_numbers() / G == j ? seed : seeds;
+    }
+    Bits heads = Bits(lane_numbers() % G) + (noise.first_channel + first_head);
+    return where(hash_bits(seeds, heads) >= noise.threshold, splat(noise.gain));
+  }
+
+private:
+  template <class T> void write_as(const Array &array, int first_head, const Vec *values) const {
+    T rounded[kEdges * G];
+    for (int i = 0; i < vectors(); ++i)
+      store(rounded + i * kLanes, values[i]);
+    for (int t = 0; t < count; ++t)
+      std::memcpy(static_cast<T *>(array.data) + edge[t] * array.stride + first_head, rounded + t * G,
+                  G * sizeof(T));
+  }
+};
+
+// out[t][h] = held[h] . rows[column[t]][h]. Calls `each(t)` as it goes, so that prefetches are spread out.
+template <int G, class T, class Each>
+ALWAYS_INLINE void dots(const Tile<G> &tile, const Vec *held, const Rows<T, G> &rows, Vec *out, Each each) {
+  constexpr int per_vector = Tile<G>::kPerVector;
+  const int dim = rows.dim, count = tile.count;
+  for (int t = 0; t < count; t += per_vector) {
+    const T *from[per_vector];
+    UNROLL for (int j = 0; j < per_vector; ++j) from[j] = rows.row(tile.column[t + j]), each(t + j);
+    Vec sums[kLanes];
+    UNROLL for (int l = 0; l < kLanes; ++l) sums[l] = Vec{};
+    const Vec *own = held;
+    int d = 0;
+    for (; d + kLanes <= dim; d += kLanes, own += G)
+      UNROLL for (int l = 0; l < kLanes; ++l) sums[l] += own[l % G] * load(from[l / G] + l % G * dim + d);
+    if (d < dim)
+      UNROLL for (int l = 0; l < kLanes; ++l) sums[l] +=
+          own[l % G] * rows.load_tail(from[l / G] + l % G * dim + d);
+    *out++ = sum_each(sums);
+  }
+}
+
+// out[t][h] += per_node[node(t)][h] . per_edge[edge[t]]
+template <int G, class Node>
+void add_edge_dots(const Tile<G> &tile, const Rows<float, G> &per_node, Node node,
+                   const Rows<float, G> &per_edge, Vec *out) {
+  for (int t = 0; t < tile.count; t += Tile<G>::kPerVector) {
+    Vec sums[kLanes] = {};
+    for (int d = 0; d < per_edge.dim; d += kLanes)
+      UNROLL for (int l = 0; l < kLanes; ++l) sums[l] +=
+          per_node.chunk(per_node.row(node(t + l / G)), l % G, d) *
+          per_edge.chunk(per_edge.row(tile.edge[t + l / G]), 0, d);
+    *out++ += sum_each(sums);
+  }
+}
+
+// One register block of `accumulate`: Chunks chunks of up to four heads at a time, from channel d on.
+template <int Chunks, bool Tail, int G, class T>
+ALWAYS_INLINE void accumulate_block(const Rows<T, G> &rows, const int64_t *ids, int count,
+                                    const float *weights, const float *keep, int d, Vec *sums) {
+  constexpr int heads = G < 4 ? G : 4;
+  const int head_stride = rows.head_stride;
+  sums += d / kLanes * G;
+  for (int first = 0; first < G; first += heads) {
+    Vec block[heads][Chunks];
+    UNROLL for (int h = 0; h < heads; ++h) UNROLL for (int c = 0; c < Chunks; ++c) block[h][c] =
+        keep ? sums[c * G + first + h] * keep[first + h] : sums[c * G + first + h];
+    for (int t = 0; t < count; ++t) {
+      const T *from = rows.row(ids[t]) + first * head_stride + d;
+      UNROLL for (int h = 0; h < heads; ++h, from += head_stride) {
+        Vec weight = splat(weights[t * G + first + h]);
+        UNROLL for (int c = 0; c < Chunks; ++c) block[h][c] +=
+            weight * (Tail ? rows.load_tail(from) : load(from + c * kLanes));
+      }
+    }
+    UNROLL for (int h = 0; h < heads; ++h) UNROLL for (int c = 0; c < Chunks; ++c) sums[c * G + first + h] =
+        block[h][c];
+  }
+}
+
+// sums[h] = keep[h] * sums[h] + the sum over t of weights[t][h] * rows[ids[t]][h]; no `keep` means 1.
+template <int G, class T>
+void accumulate(const Rows<T, G> &rows, const int64_t *ids, int count, const Vec *weights, Vec *sums,
+                const Vec *keep = nullptr) {
+  constexpr int widest = G < 4 ? 8 / G : 2; // eight sums in registers hide the multiply-add's latency
+  const float *w = floats(weights), *k = floats(keep);
+  int d = 0;
+  if constexpr (widest > 2)
+    for (; d + widest * kLanes <= rows.dim; d += widest * kLanes)
+      accumulate_block<widest, false>(rows, ids, count, w, k, d, sums);
+  for (; d + 2 * kLanes <= rows.dim; d += 2 * kLanes)
+    accumulate_block<2, false>(rows, ids, count, w, k, d, sums);
+  for (; d + kLanes <= rows.dim; d += kLanes)
+    accumulate_block<1, false>(rows, ids, count, w, k, d, sums);
+  if (d < rows.dim)
+    accumulate_block<1, true>(rows, ids, count, w, k, d, sums);
+}
+
+// The G values per head at `from`, repeated through a vector.
+template <int G> ALWAYS_INLINE Vec per_head(const float *from) {
+  Vec x = {};
+  std::memcpy(&x, from, G * sizeof(float));
+  return shuffle<Repeat<G>>(x, x);
+}
+
+} // namespace
+} // namespace gtscale

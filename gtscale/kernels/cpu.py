@@ -1,0 +1,180 @@
+"""The C++ kernels of csrc/cpu as a backend. They take fp32 and bf16; fp16 is widened on the way in."""
+
+import sys
+from functools import cache
+from typing import Any
+
+import torch  # Before the native module, so that both use torch's OpenMP runtime.
+from torch import Tensor
+
+from gtscale.errors import UserError
+from gtscale.kernels import hashing
+from gtscale.kernels.backend import (
+    AttentionGradients,
+    AttentionInputs,
+    AttentionOutputs,
+    Noise,
+    as_dot_product,
+)
+from gtscale.kernels.csr import Csr
+from gtscale.kernels.pages import prefer_huge_pages
+
+INTERFACE = 1
+# Longer rows are cut into segments, which threads share and whose sums keep their precision.
+SEGMENT_EDGES = 1024
+
+
+@cache
+def _native() -> Any:
+    advice = (
+        f"Build them with `{sys.executable} -m pip install .` in a checkout of gtscale, "
+        "or set GTSCALE_BACKEND=reference to accept much slower plain PyTorch."
+    )
+    try:
+        import _gtscale_cpu
+    except ImportError as error:
+        raise UserError(f"gtscale's CPU kernels could not be loaded ({error}). {advice}") from error
+    if _gtscale_cpu.INTERFACE != INTERFACE:
+        raise UserError(f"{_gtscale_cpu.__file__} holds the CPU kernels of another gtscale version. {advice}")
+    return _gtscale_cpu
+
+
+def variants() -> list[str]:
+    """The instruction sets that this processor can run, the fastest first."""
+    return list(_native().variants())
+
+
+class CpuBackend:
+    name = "cpu"
+
+    def __init__(self, variant: str | None = None) -> None:
+        self.variant = variant or variants()[0]
+        self._kernels = _native().variants()[self.variant]
+
+    def attention(self, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs) -> None:
+        with _Call() as call:
+            prefer_huge_pages(outputs.out)
+            self._kernels.attention(_csr(csr), call.attention(inputs, outputs), call.threads)
+
+    def attention_backward(
+        self, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs, grads: AttentionGradients
+    ) -> None:
+        additive = inputs.negative_slope is not None
+        dq, dk = (x.new_empty(*x.shape[:2], 2) if additive else x for x in (grads.q, grads.k))
+        if grads.edge_attr is not None:
+            grads.edge_attr.zero_()
+        with _Call() as call:
+            gradients = _native().AttentionGradients(
+                call.read(grads.out),
+                call.read(grads.edge_out),
+                *map(call.write, (dq, dk, grads.v, grads.edge_query, _one_head(grads.edge_attr))),
+            )
+            transposed = csr.transposed(inputs.reads_edge_ids)
+            problem = call.attention(inputs, outputs)
+            self._kernels.attention_backward(_csr(csr), _csr(transposed), problem, gradients, call.threads)
+        if additive:
+            grads.q.copy_(dq[..., :1])
+            grads.k.copy_(dk[..., 1:])
+
+    def sddmm(self, csr: Csr, rows: Tensor, columns: Tensor, out: Tensor) -> None:
+        with _Call() as call:
+            self._kernels.sddmm(_csr(csr), call.read(rows), call.read(columns), call.write(out), call.threads)
+
+    def spmm(self, csr: Csr, weights: Tensor | None, columns: Tensor, out: Tensor) -> None:
+        with _Call() as call:
+            self._kernels.spmm(
+                _csr(csr), call.read(weights), call.read(columns), call.write(out), call.threads
+            )
+
+    def edge_softmax(self, csr: Csr, scores: Tensor, out: Tensor) -> None:
+        with _Call() as call:
+            self._kernels.edge_softmax(_csr(csr), call.read(scores), call.write(out), call.threads)
+
+    def edge_softmax_backward(self, csr: Csr, weights: Tensor, grad: Tensor, out: Tensor) -> None:
+        with _Call() as call:
+            arrays = call.read(weights), call.read(grad), call.write(out)
+            self._kernels.edge_softmax_backward(_csr(csr), *arrays, call.threads)
+
+    def dropout(self, x: Tensor, noise: Noise, out: Tensor) -> None:
+        with _Call() as call:
+            self._kernels.dropout(
+                call.read(_one_head(x)), _noise(noise), call.write(_one_head(out)), call.threads
+            )
+
+
+class _Call:
+    """Describes tensors to the native module, and keeps any converted copies until the kernel has run."""
+
+    def __init__(self) -> None:
+        self.threads = torch.get_num_threads()
+        self._alive: list[Tensor] = []
+        self._narrow: list[tuple[Tensor, Tensor]] = []
+
+    def __enter__(self) -> "_Call":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for result, wide in self._narrow:
+            result.copy_(wide)
+
+    def read(self, x: Tensor | None) -> Any:
+        if x is None:
+            return _native().Array()
+        x = x.float() if x.dtype == torch.float16 else x
+        self._alive.append(x)
+        dim = x.shape[2] if x.dim() == 3 else 1
+        return _native().Array(x.data_ptr(), len(x), x.stride(0), x.shape[1], dim, x.dtype == torch.bfloat16)
+
+    def write(self, x: Tensor | None) -> Any:
+        if x is not None and x.dtype == torch.float16:
+            self._narrow.append((x, x.new_empty(x.shape, dtype=torch.float32)))
+            x = self._narrow[-1][1]
+        if x is not None:
+            prefer_huge_pages(x)
+        return self.read(x)
+
+    def attention(self, inputs: AttentionInputs, outputs: AttentionOutputs) -> Any:
+        q, k, scales = inputs.q, inputs.k, (inputs.scale, inputs.scale)
+        if inputs.negative_slope is not None:
+            q, k = as_dot_product(q, k)
+            scales = 1.0, inputs.negative_slope
+        return _native().Attention(
+            *map(self.read, (q, k, inputs.v, inputs.edge_query, _one_head(inputs.edge_attr))),
+            _address(inputs.edge_mask),
+            *scales,
+            _noise(inputs.noise),
+            *map(self.read, (outputs.out, outputs.edge_out, outputs.lse)),
+        )
+
+
+def _one_head(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x[:, None]
+
+
+def _address(x: Tensor | None) -> int:
+    return 0 if x is None else x.data_ptr()
+
+
+def _noise(noise: Noise | None) -> Any:
+    if noise is None:
+        return _native().Noise()
+    threshold, gain = hashing.threshold(noise.rate), 1 / (1 - noise.rate)
+    return _native().Noise(noise.key, threshold, noise.first_channel, gain, _address(noise.ids))
+
+
+def _csr(csr: Csr) -> Any:
+    rows, starts = csr.derived("cpu segments", lambda: _hub_segments(csr.offsets))
+    arrays = map(_address, (csr.offsets, csr.indices, csr.edge_ids))
+    return _native().Csr(
+        csr.num_rows, csr.num_edges, *arrays, SEGMENT_EDGES, len(rows), rows.data_ptr(), starts.data_ptr()
+    )
+
+
+def _hub_segments(offsets: Tensor) -> tuple[Tensor, Tensor]:
+    """The row and the first position of each segment."""
+    degrees = offsets.diff()
+    hubs = (degrees > SEGMENT_EDGES).nonzero()[:, 0]
+    counts = (degrees[hubs] + SEGMENT_EDGES - 1) // SEGMENT_EDGES
+    rows = hubs.repeat_interleave(counts)
+    within = torch.arange(len(rows)) - (counts.cumsum(0) - counts).repeat_interleave(counts)
+    return rows, offsets[rows] + within * SEGMENT_EDGES
