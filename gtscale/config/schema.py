@@ -44,8 +44,17 @@ class TrainConfig(Section):
 
 
 class ParallelConfig(Section):
-    strategy: Literal["auto", "single", "gp-ag", "gp-a2a"] = "auto"
-    partition: Literal["balanced", "equal"] = "balanced"
+    strategy: Literal["auto", "single", "gp-ag", "gp-a2a", "gp-halo", "gp-2d"] = "auto"
+    partition: Literal["balanced", "equal", "locality", "metis"] = "balanced"
+    assignment: Location | None = None
+    head_groups: int | None = Field(None, ge=1)
+    send_inputs: bool = False
+    wire: Literal["exact", "bf16"] = "exact"
+    recompute: bool = False
+    rebalance: bool = False
+    cpu_ranks: int = Field(0, ge=0)
+    features: Literal["device", "host"] = "device"
+    feature_cache_gb: float | None = Field(None, ge=0)
     cluster: str | None = None
 
 

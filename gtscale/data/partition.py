@@ -50,7 +50,9 @@ def partition_nodes(
     if not isinstance(how, str):
         return assigned(how, nodes, ranks)
     if how not in METHODS:
-        raise UserError(f"the partition must be one of {', '.join(METHODS)} or a rank for each node, not {how!r}")
+        raise UserError(
+            f"the partition must be one of {', '.join(METHODS)} or a rank for each node, not {how!r}"
+        )
     if how == "equal":
         return Partition(even_bounds(nodes, ranks).tolist())
     order = None if how == "balanced" else locality_order(offsets, sources)
@@ -84,7 +86,9 @@ def assigned(owners: NDArray[np.integer], nodes: int, ranks: int) -> Partition:
         raise UserError(f"the partition must give a whole number for each of the {nodes:,} nodes")
     if len(wrong := np.flatnonzero((owners < 0) | (owners >= ranks))):
         node = wrong[0]
-        raise UserError(f"the partition gives node {node} to rank {owners[node]}, but ranks run from 0 to {ranks - 1}")
+        raise UserError(
+            f"the partition gives node {node} to rank {owners[node]}, but ranks run from 0 to {ranks - 1}"
+        )
     bounds = np.cumsum(np.bincount(owners.astype(np.int64), minlength=ranks))
     return Partition([0, *bounds.tolist()], np.argsort(owners, kind="stable").astype(np.int32))
 

@@ -1,0 +1,176 @@
+"""The operators, on a whole graph or a shard. Each is a move to the block, a kernel, and a move back.
+
+Node tensors are `[nodes, heads, dim]`. Edge tensors are `[edges, heads]`, in the order of `edge_index` on a
+graph, and of `part.edges` (with the heads of `part.head_slice`) on a shard.
+"""
+
+import torch
+from torch import Tensor
+
+from gtscale.kernels import unfused
+from gtscale.kernels.attention import Edges, Scoring
+from gtscale.kernels.backend import sum_type
+from gtscale.kernels.graph import Graph
+from gtscale.parallel.block import Projection
+from gtscale.parallel.shard import Shard, as_shard
+from gtscale.parallel.steps import attention_in_steps
+
+_STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, graph: Graph | Shard, scale: float | None = None) -> Tensor:
+    """`out[i] = sum over edges j -> i of softmax(scale * q[i] . k[j]) * v[j]`, for each head.
+
+    `scale` defaults to `dim ** -0.5`. `v` may have another `dim`. A node with no incoming edge gets zeros.
+    """
+    return attend(q, k, v, as_shard(graph), scale=scale)[0]
+
+
+def sddmm(q: Tensor, k: Tensor, graph: Graph | Shard) -> Tensor:
+    """`q[target] . k[source]` for each edge and head. Under autocast the result is fp32."""
+    part = as_shard(graph)
+    q, k = _operands(part, q, k=k)
+    dtype = sum_type(q.dtype) if _autocast_type(q) else q.dtype
+    q, k = part.to_block(q, k)
+    return part.block.sddmm(q, k, dtype)
+
+
+def edge_softmax(scores: Tensor, graph: Graph | Shard) -> Tensor:
+    """The softmax over each node's incoming edges. Scores of -inf get 0, even where a node has no other."""
+    part = as_shard(graph)
+    check_edge_tensor(part, "scores", scores, None)
+    if part.edge_mask is not None:
+        scores = scores.masked_fill(~part.edge_mask[:, None], -torch.inf)
+    return part.block.edge_softmax(scores)
+
+
+def spmm(weights: Tensor, v: Tensor, graph: Graph | Shard) -> Tensor:
+    """`out[i] = sum over edges e = (j -> i) of weights[e] * v[j]`, for each head."""
+    part = as_shard(graph)
+    (v,) = _operands(part, None, v=v)
+    share = part.head_slice(v.shape[1])
+    check_edge_tensor(part, "weights", weights, share.stop - share.start)
+    out = part.block.spmm(_edge_weights(part, weights, v.dtype), *part.to_block(v))
+    return part.to_owners(out, v.shape[1])
+
+
+# The rest serves the layers, and is not part of the public interface.
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    part: Shard,
+    *,
+    scale: float | None = None,
+    negative_slope: float | None = None,
+    edge_query: Tensor | None = None,
+    edge_attr: Tensor | None = None,
+    dropout: float = 0.0,
+    key: Tensor | None = None,
+    projection: Projection | None = None,
+    fused: bool = True,
+) -> tuple[Tensor, Tensor | None]:
+    """Attention with every variant of `kernels/backend.py`. Dropout is on when there is a `key`.
+
+    Returns the weighted sums of `v` and, for dot scores with edge features, of `edge_attr`.
+    """
+    q, k, v = _operands(part, q, k=k, v=v)
+    heads, wide = q.shape[1], sum_type(q.dtype)
+    if edge_query is not None and edge_attr is not None:
+        check_edge_tensor(part, "edge_attr", edge_attr, edge_query.shape[2])
+        (edge_query,), edge_attr = part.to_block(edge_query.to(wide)), edge_attr.to(wide)
+    scale = q.shape[2] ** -0.5 if scale is None else float(scale)
+    scoring = Scoring(scale, negative_slope, dropout, part.head_slice(heads).start)
+    edges = Edges(edge_attr, part.edge_mask, None if key is None else part.global_edge_ids)
+    q, k, v = part.to_block(q, k, v)
+    if fused:
+        out, edge_out = part.block.attention(q, k, v, edge_query, key, edges, scoring, projection)
+    else:
+        out, edge_out = attention_in_steps(part.block, q, k, v, edge_query, key, edges, scoring)
+    sums_edges = edge_attr is not None and negative_slope is None
+    return part.to_owners(out, heads), part.to_owners(edge_out, heads) if sums_edges else None
+
+
+def aggregate(x: Tensor, part: Shard, weights: Tensor | None = None) -> Tensor:
+    """The sum of `[nodes, width]` rows over incoming edges, each times its one weight.
+
+    Head groups divide the channels between them.
+    """
+    (x,) = _operands(part, None, x=x[..., None])
+    if weights is not None:
+        weights = weights[:, None]
+        check_edge_tensor(part, "edge_weight", weights, 1)
+    (channels,) = part.to_block(x)
+    out = part.block.spmm(_edge_weights(part, weights, x.dtype), channels.transpose(1, 2))
+    return part.to_owners(out.transpose(1, 2), x.shape[1])[..., 0]
+
+
+def sum_edges(values: Tensor, part: Shard) -> Tensor:
+    """The sum of `[edges, width]` values over the kept edges into each row of the block. Nothing travels."""
+    weights = _edge_weights(part, None, values.dtype)
+    return unfused.spmm(weights, values[:, None], values.dtype, None, *part.block.incidence.tensors)[:, 0]
+
+
+def in_degrees(part: Shard) -> Tensor:
+    """How many kept edges enter each row of the block."""
+    if part.edge_mask is None:
+        return torch.stack([piece.offsets.diff() for piece in part.block.pieces]).sum(0)
+    return sum_edges(torch.ones(part.block.num_edges, 1, device=part.device), part)[:, 0].long()
+
+
+def autocast(x: Tensor) -> Tensor:
+    """`x` in the type that autocast computes in."""
+    return x.to(_autocast_type(x) or x.dtype)
+
+
+def check_edge_tensor(part: Shard, name: str, x: Tensor, width: int | None) -> None:
+    edges = part.block.num_edges
+    if x.dim() != 2 or x.shape[0] != edges or (width is not None and x.shape[1] != width):
+        hint = "" if part.partition is None else " (a shard takes the rows part.edges)"
+        wanted = f"[{edges} edges, {'heads' if width is None else width}]"
+        raise ValueError(f"{name} must be {wanted}, not {list(x.shape)}{hint}")
+    _check_placement(part, name, x)
+
+
+def _autocast_type(x: Tensor) -> torch.dtype | None:
+    kind = x.device.type
+    on = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(kind) if on else None
+
+
+def _operands(part: Shard, q: Tensor | None, **sources: Tensor) -> list[Tensor]:
+    """Check node tensors against the graph and each other, and cast them as autocast asks."""
+    named = sources if q is None else {"q": q, **sources}
+    for name, x in named.items():
+        nodes = part.num_nodes if name == "q" else part.num_sources
+        if x.dim() != 3 or x.shape[0] != nodes or x.shape[2] == 0:
+            raise ValueError(f"{name} must be [{nodes} nodes, heads, dim], not {list(x.shape)}")
+        _check_placement(part, name, x)
+    tensors = [autocast(x) for x in named.values()]
+    for name, x in zip(named, tensors, strict=True):
+        first = tensors[0]
+        if x.dtype != first.dtype:
+            raise TypeError(f"{name} is {x.dtype}, but q is {first.dtype}")
+        if x.shape[1] != first.shape[1] or (name == "k" and x.shape[2] != first.shape[2]):
+            raise ValueError(
+                f"{name} has [heads, dim] = {list(x.shape[1:])}, but q has {list(first.shape[1:])}"
+            )
+    return tensors
+
+
+def _check_placement(part: Shard, name: str, x: Tensor) -> None:
+    if x.dtype not in _STORAGE_TYPES:
+        raise TypeError(f"{name} must be fp32, bf16, fp16 or fp64, not {x.dtype}")
+    if x.device != part.device:
+        raise ValueError(f"{name} is on {x.device}, but the graph is on {part.device}: move one with .to()")
+
+
+def _edge_weights(part: Shard, weights: Tensor | None, storage: torch.dtype) -> Tensor | None:
+    """Weights in a type that kernels take beside `storage`, and 0 for dropped edges."""
+    if weights is not None and weights.dtype != storage:
+        weights = weights.to(sum_type(storage))
+    if part.edge_mask is None:
+        return weights
+    return part.edge_mask[:, None].to(storage) if weights is None else weights * part.edge_mask[:, None]

@@ -1,0 +1,42 @@
+"""Keeps every rank's copy of the weights the same."""
+
+import torch
+from torch import nn
+
+from gtscale.kernels.backend import sum_type
+from gtscale.parallel.shard import Shard
+
+
+@torch.no_grad()
+def sync_parameters(module: nn.Module, part: Shard) -> None:
+    """Give every rank the first rank's parameters and buffers. Call it once, before training."""
+    tensors = [*module.parameters(), *module.buffers()]
+    if part.collectives.size == 1 or not tensors:
+        return
+    if any(nn.parameter.is_lazy(x) for x in tensors):
+        raise ValueError("the model has lazy parameters (in_channels=-1): run one forward pass first")
+    raw = torch.cat([x.reshape(-1).view(torch.uint8).to(part.device) for x in tensors])
+    part.collectives.all_reduce(raw if part.collectives.rank == 0 else raw.zero_())
+    for x, piece in zip(tensors, raw.split([x.nbytes for x in tensors]), strict=True):
+        x.copy_(piece.clone().view(x.dtype).view(x.shape))
+
+
+@torch.no_grad()
+def sync_gradients(module: nn.Module, part: Shard) -> None:
+    """Sum the gradients over all ranks, in one collective. Call it once a step, after the last `backward`.
+
+    A parameter that no rank used keeps a gradient of None, as it would on one rank.
+    """
+    parameters = [p for p in module.parameters() if p.requires_grad]
+    if part.collectives.size == 1 or not parameters:
+        return
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    used = torch.ones(len(parameters), dtype=sum_type(grads[0].dtype), device=grads[0].device)
+    unused_here = [i for i, p in enumerate(parameters) if p.grad is None]
+    for i in unused_here:
+        used[i] = 0
+    flat = part.collectives.all_reduce(torch.cat([*(grad.reshape(-1) for grad in grads), used]))
+    *sums, used = flat.split([*(grad.numel() for grad in grads), len(parameters)])
+    torch._foreach_copy_(grads, [total.view(grad.shape) for total, grad in zip(sums, grads, strict=True)])
+    for i in unused_here:  # Only this rare case reads a value back from the device.
+        parameters[i].grad = grads[i] if used[i] else None

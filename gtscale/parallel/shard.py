@@ -1,0 +1,122 @@
+"""A rank's view of a graph. Every operator and layer takes one in place of a `Graph`."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from gtscale.data.partition import Partition
+from gtscale.kernels.dropout import dropout
+from gtscale.kernels.graph import Graph
+from gtscale.parallel.block import Block
+from gtscale.parallel.collectives import Collectives
+from gtscale.parallel.heads import HeadExchange
+
+_ALONE = Collectives()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Shard:
+    """Made by `gtscale.shard`. It never changes: rebalancing makes a new one.
+
+    Node tensors hold the rows `nodes`. Edge tensors hold the rows `edges` and the heads `head_slice(H)`.
+    """
+
+    block: Block
+    collectives: Collectives = _ALONE
+    partition: Partition | None = None  # None: all the nodes, in the order of their ids
+    heads: HeadExchange | None = None  # None: this rank computes every head
+    node_ids: Tensor | None = None  # `nodes`; None when they count up from 0
+    edge_ids: Tensor | None = None  # `edges`, on the host until needed; None when they count up from 0
+    total_edges: int = 0  # of the whole graph
+    edge_mask: Tensor | None = None  # the edges that edge dropout keeps
+
+    @property
+    def device(self) -> torch.device:
+        return self.block.local.offsets.device
+
+    @property
+    def nodes(self) -> Tensor:
+        """The ids of this rank's rows."""
+        return torch.arange(self.num_nodes, device=self.device) if self.node_ids is None else self.node_ids
+
+    @property
+    def edges(self) -> Tensor:
+        """The positions in `edge_index` of this rank's edges."""
+        ids = self.global_edge_ids
+        return torch.arange(self.block.num_edges, device=self.device) if ids is None else ids
+
+    def head_slice(self, heads: int) -> slice:
+        """Which of `heads` heads this rank's edge tensors hold."""
+        return slice(0, heads) if self.heads is None else self.heads.slices(heads)[self.heads.member]
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean over every rank's elements, or 0 when there are none. Every rank must call it.
+
+        Its gradient reaches this rank's elements only, so `sync_gradients` sums to the whole gradient.
+        """
+        total = values.sum(dtype=torch.float64)
+        both = torch.stack([total.detach(), total.new_full((), values.numel())])
+        all_total, count = self.collectives.all_reduce(both)
+        mean = (total - total.detach() + all_total) / count.clamp(min=1)
+        return mean.to(torch.promote_types(values.dtype, torch.float32))
+
+    def gather(self, rows: Tensor) -> Tensor:
+        """Every rank's rows in the order of node ids, on every rank, without a gradient."""
+        if rows.shape[0] != self.num_nodes:
+            raise ValueError(f"gather needs this rank's {self.num_nodes} rows, not {rows.shape[0]}")
+        if self.partition is None:
+            return rows.detach()
+        whole = self.collectives.concatenate(rows.detach(), self.partition.counts)
+        if self.partition.order is None:
+            return whole
+        return whole[torch.from_numpy(self.partition.positions()).to(whole.device)]
+
+    def __repr__(self) -> str:
+        where = f"rank {self.collectives.rank} of {self.collectives.size}"
+        return f"Shard({where}, nodes={self.num_nodes}, edges={self.block.num_edges}, device='{self.device}')"
+
+    # The rest serves operators and layers, and is not part of the public interface.
+
+    @property
+    def num_nodes(self) -> int:
+        return self.block.local.num_rows if self.heads is None else self.heads.counts[self.heads.member]
+
+    @property
+    def num_sources(self) -> int:
+        return self.block.local.num_columns if self.heads is None else self.num_nodes
+
+    @property
+    def own_rows(self) -> slice:
+        """Where this rank's nodes are among the block's rows."""
+        start = 0 if self.heads is None else sum(self.heads.counts[: self.heads.member])
+        return slice(start, start + self.num_nodes)
+
+    @property
+    def global_edge_ids(self) -> Tensor | None:
+        ids = self.edge_ids
+        return (
+            None
+            if ids is None
+            else self.block.local.derived("global ids", lambda: ids.to(self.device).long())
+        )
+
+    def to_block(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        return tensors if self.heads is None else self.heads.to_block(*tensors)
+
+    def to_owners(self, x: Tensor, heads: int) -> Tensor:
+        return x if self.heads is None else self.heads.to_owners(x, heads)
+
+    def dropping_edges(self, rate: float, key: Tensor) -> "Shard":
+        """The same shard without a share `rate` of the edges, chosen by their global ids."""
+        ones = torch.ones(self.block.num_edges, 1, dtype=torch.bfloat16, device=self.device)
+        return replace(self, edge_mask=dropout(ones, self.global_edge_ids, key, rate, 0)[:, 0] != 0)
+
+
+def as_shard(graph: Graph | Shard) -> Shard:
+    """A whole graph is the shard of a job of one rank."""
+    if isinstance(graph, Shard):
+        return graph
+    if not isinstance(graph, Graph):
+        raise TypeError(f"expected a Graph or a shard, not {type(graph).__name__}: see Graph.from_edge_index")
+    return Shard(Block(graph.csr), total_edges=graph.num_edges)

@@ -1,0 +1,92 @@
+"""Fused attention on a split block: one softmax over local and remote edges, joined by their log-sum-exps."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn.functional import linear
+
+from gtscale.kernels.attention import Problem, Scoring, attention, attention_backward, unrounded
+from gtscale.kernels.backend import AttentionOutputs, sum_type
+from gtscale.kernels.layout import packed, side_by_side
+
+if TYPE_CHECKING:
+    from gtscale.parallel.split import SplitBlock
+
+
+class SplitAttention(torch.autograd.Function):
+    """With `x`, `weight` and `bias`, remote k and v are projected here from the `x` that was sent."""
+
+    @staticmethod
+    def forward(ctx: Any, block: "SplitBlock", scoring: Scoring, *tensors: Any) -> tuple[Tensor, Tensor]:
+        q, k, v, *_, x, weight, bias = tensors
+        fetched = block.exchange.fetch(packed([k, v]) if x is None else x.to(k.dtype))
+        outputs = unrounded(attention(*_problem(block, scoring, tensors, None)))
+        arrived = fetched()
+        del fetched
+        _merge(
+            outputs, unrounded(attention(*_problem(block, scoring, tensors, _project(arrived, weight, bias))))
+        )
+
+        ctx.block, ctx.scoring = block, scoring
+        ctx.save_for_backward(outputs.out, outputs.edge_out, outputs.lse, arrived, *tensors)
+        edge_out = outputs.out.new_empty(*q.shape[:2], 0) if outputs.edge_out is None else outputs.edge_out
+        return outputs.out.to(q.dtype), edge_out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor, d_edge_out: Tensor) -> tuple[Tensor | None, ...]:
+        out, edge_out, lse, arrived, *tensors = ctx.saved_tensors
+        q, k, v, _, _, edge_attr, _, _, x, weight, bias = tensors
+        wide, want_edge_attr = sum_type(q.dtype), edge_attr is not None and edge_attr.requires_grad
+
+        def gradients(remote_kv: Tensor | None) -> tuple[Tensor, ...]:
+            problem = _problem(ctx.block, ctx.scoring, tensors, remote_kv)
+            return attention_backward(d_out, d_edge_out, out, edge_out, lse, wide, want_edge_attr, *problem)
+
+        dq, d_sent, d_edge_query, d_remote_attr = gradients(_project(arrived, weight, bias))
+        d_x = d_weight = d_bias = add_returned = None
+        if x is not None:
+            d_weight, d_bias = d_sent.T @ arrived.to(wide), None if bias is None else d_sent.sum(0)
+            d_sent = d_sent @ weight.to(wide)
+        if x is None or x.requires_grad:
+            add_returned = ctx.block.exchange.give_back(d_sent)
+        del d_sent
+
+        dq_local, dkv, d_local_query, d_local_attr = gradients(None)
+        dq += dq_local
+        del dq_local
+        if add_returned is not None and x is None:
+            dkv = add_returned(dkv)
+        elif add_returned is not None:
+            d_x = add_returned(torch.zeros_like(x, dtype=wide))
+        dk, dv = side_by_side(dkv, [k.shape[1:], v.shape[1:]])
+        d_edge_query = None if edge_out is None else d_edge_query.add_(d_local_query)
+        d_edge_attr = torch.cat([d_local_attr, d_remote_attr]) if want_edge_attr else None
+        return None, None, dq, dk, dv, d_edge_query, None, d_edge_attr, None, None, d_x, d_weight, d_bias
+
+
+def _problem(block: "SplitBlock", scoring: Scoring, tensors: Any, remote_kv: Tensor | None) -> Problem:
+    """The local piece's problem, or the remote piece's when given its k and v side by side."""
+    q, k, v, edge_query, key, *edges = tensors[:8]
+    piece = int(remote_kv is not None)
+    if remote_kv is not None:
+        k, v = side_by_side(remote_kv, [k.shape[1:], v.shape[1:]])
+    attr, mask, ids = (block.halves(x)[piece] for x in edges)
+    return Problem(q, k, v, edge_query, key, attr, mask, ids, *block.pieces[piece].tensors, *scoring)
+
+
+def _project(arrived: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    if weight is None:
+        return arrived
+    return linear(arrived, weight.to(arrived.dtype), None if bias is None else bias.to(arrived.dtype))
+
+
+def _merge(into: AttentionOutputs, other: AttentionOutputs) -> None:
+    # A row with no edge in `other` takes none of it, even when it has none in `into` either.
+    share = torch.where(other.lse == -torch.inf, 0, (other.lse - into.lse).sigmoid())[..., None]
+    into.out.lerp_(other.out, share)
+    if into.edge_out is not None and other.edge_out is not None:
+        into.edge_out.lerp_(other.edge_out, share)
+    torch.logaddexp(into.lse, other.lse, out=into.lse)

@@ -1,0 +1,61 @@
+"""Attention on a block as SDDMM, edge softmax and SpMM, which keep `[edges, heads]` tensors between them."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import leaky_relu
+
+from gtscale.kernels import unfused
+from gtscale.kernels.attention import Edges, Scoring
+from gtscale.kernels.backend import as_dot_product, sum_type
+from gtscale.kernels.dropout import dropout
+from gtscale.parallel.block import Block
+
+
+def attention_in_steps(
+    block: Block,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    edge_query: Tensor | None,
+    key: Tensor | None,
+    edges: Edges,
+    scoring: Scoring,
+) -> tuple[Tensor, Tensor]:
+    """The results of `Block.attention`."""
+    wide, slope = sum_type(q.dtype), scoring.negative_slope
+    q, k = (q, k) if slope is None else as_dot_product(q, k)
+    scores = block.sddmm(q, k, wide)
+    if edge_query is not None and edges.attr is not None:
+        scores = scores + _edge_scores(block, edge_query, edges.attr)
+    scores = scores * scoring.scale if slope is None else leaky_relu(scores, slope)
+    if edges.mask is not None:
+        scores = scores.masked_fill(~edges.mask[:, None], -torch.inf)
+    weights = block.edge_softmax(scores)
+    if key is not None:
+        weights = dropout(weights, edges.global_ids, key, scoring.dropout, scoring.first_head)
+    out = block.spmm(weights, v)
+    if edges.attr is None or slope is not None:
+        return out, out.new_empty(*out.shape[:2], 0, dtype=wide)
+    return out, _edge_sums(block, weights, edges.attr)
+
+
+# All heads read the same edge features, which are never copied for each: both go head by head.
+# A rank without heads still joins its inputs to its result, so that backward reaches their collectives.
+
+
+def _edge_scores(block: Block, edge_query: Tensor, attr: Tensor) -> Tensor:
+    graph = block.incidence.tensors
+    heads = [unfused.sddmm(head[:, None], attr[:, None], attr.dtype, *graph) for head in edge_query.unbind(1)]
+    return torch.cat(heads, 1) if heads else attr[:, :0] + edge_query.sum()
+
+
+def _edge_sums(block: Block, weights: Tensor, attr: Tensor) -> Tensor:
+    graph = block.incidence.tensors
+    heads = [
+        unfused.spmm(head[:, None], attr[:, None], attr.dtype, None, *graph) for head in weights.unbind(1)
+    ]
+    return (
+        torch.cat(heads, 1)
+        if heads
+        else attr.new_empty(block.local.num_rows, 0, attr.shape[1]) + weights.sum()
+    )

@@ -1,0 +1,160 @@
+"""The strategies, each a shape of the grid and a way to reach other node groups' rows.
+
+| strategy | node groups | head groups | remote rows |
+|----------|-------------|-------------|-------------|
+| gp-ag    | ranks       | 1           | all-gather  |
+| gp-halo  | ranks       | 1           | halo        |
+| gp-a2a   | 1           | ranks       | none        |
+| gp-2d    | the rest    | as given    | halo        |
+
+Rank `r` is in node group `r // head groups`. torchrun numbers a host's ranks consecutively, so the
+all-to-alls of a node group stay inside a host whenever the head groups divide its ranks.
+"""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gtscale.data.grid import head_groups_of
+from gtscale.data.partition import Partition, partition_nodes
+from gtscale.kernels.csr import Csr
+from gtscale.kernels.graph import Graph
+from gtscale.parallel.block import Block
+from gtscale.parallel.collectives import Collectives, connect
+from gtscale.parallel.cut import HostGraph, cut, renumber
+from gtscale.parallel.exchange import AllGather, Exchange, Halo
+from gtscale.parallel.heads import HeadExchange
+from gtscale.parallel.shard import Shard
+from gtscale.parallel.split import SplitBlock
+
+
+@dataclass(frozen=True)
+class Layout:
+    strategy: str
+    head_groups: int = 1
+    send_inputs: bool = False
+    wire: torch.dtype | None = None
+
+
+def shard(
+    graph: Graph,
+    strategy: str = "gp-ag",
+    heads: int | None = None,
+    *,
+    group: dist.ProcessGroup | None = None,
+    partition: str | Tensor | Sequence[int] = "balanced",
+    device: torch.device | str | None = None,
+    head_groups: int | None = None,
+    send_inputs: bool = False,
+    wire: torch.dtype | None = None,
+) -> Shard:
+    """This rank's share of `graph`. Every rank of `group` calls it with the same graph and options.
+
+    Args:
+        graph: The whole graph. The shard keeps no more of it than its strategy needs.
+        strategy: "gp-ag", "gp-a2a", "gp-halo" or "gp-2d".
+        heads: The model's head count, a hint for the shape of the "gp-2d" grid. Layers may differ from it.
+        group: The default group if None; without one, the job is this process alone.
+        partition: "balanced", "equal", "locality", "metis", or the rank of each node.
+        device: Where the shard lives; the graph's device if None.
+        head_groups: For "gp-2d", how many ranks share a node group's heads.
+        send_inputs: Send a layer's input and project K and V on arrival, for half the bytes.
+        wire: `torch.bfloat16` rounds what travels; sums stay fp32.
+    """
+    if not isinstance(graph, Graph) or graph.csr.num_columns != graph.num_nodes:
+        raise ValueError("shard needs a Graph whose sources and targets are the same nodes")
+    if wire not in (None, torch.bfloat16):
+        raise ValueError(f"wire must be None or torch.bfloat16, not {wire}")
+    if group is None and dist.is_initialized():
+        group = dist.group.WORLD
+    ranks = 1 if group is None else group.size()
+    layout = Layout(strategy, head_groups_of(strategy, ranks, heads, head_groups), send_inputs, wire)
+    csr = graph.csr.to("cpu")
+    host = HostGraph(
+        csr.offsets.numpy(), csr.indices.numpy(), None if csr.edge_ids is None else csr.edge_ids.numpy()
+    )
+    how = partition if isinstance(partition, str) else torch.as_tensor(partition).cpu().numpy()
+    nodes = partition_nodes(host.offsets, host.sources, ranks, how, layout.head_groups)
+    device = graph.device if device is None else torch.device(device)
+    return make_shard(host, nodes, layout, connect(group, device), device)
+
+
+def make_shard(
+    graph: HostGraph, partition: Partition, layout: Layout, collectives: Collectives, device: torch.device
+) -> Shard:
+    rank, width = collectives.rank, layout.head_groups
+    first_rank = rank - rank % width
+    start, stop = partition.bounds[first_rank], partition.bounds[first_rank + width]
+    one_node_group = width == collectives.size
+
+    edge_ids = None
+    if one_node_group and partition.order is None:  # The whole graph as it stands.
+        ids = None if graph.edge_ids is None else _tensor(graph.edge_ids, device)
+        offsets = _tensor(graph.offsets.copy(), device)
+        block = Block(Csr(offsets, _tensor(graph.sources, device), ids, stop))
+    else:
+        edges = cut(graph, partition, start, stop)
+        edge_ids = torch.from_numpy(edges.edge_ids)
+        block = Block(_csr(*edges.local, stop - start, device))
+        if not one_node_group:
+            reach = _all_gather if layout.strategy == "gp-ag" else _halo
+            exchange, columns = reach(edges.remote[1], partition, layout, collectives, device)
+            send_inputs = layout.send_inputs and width == 1  # Otherwise a rank's k and v are the narrower.
+            block = SplitBlock(block.local, _csr(*edges.remote, columns, device), exchange, send_inputs)
+
+    counts = partition.counts[first_rank : first_rank + width]
+    heads = None if width == 1 else HeadExchange(collectives, first_rank, counts, layout.wire)
+    node_ids = _tensor(partition.nodes(*partition.bounds[rank : rank + 2]), device)
+    return Shard(block, collectives, partition, heads, node_ids, edge_ids, len(graph.sources))
+
+
+# Both turn `columns` from positions in the partition into rows of what is fetched, and say how many those are.
+
+
+def _all_gather(
+    columns: NDArray[np.int32],
+    partition: Partition,
+    layout: Layout,
+    collectives: Collectives,
+    _: torch.device,
+) -> tuple[Exchange, int]:
+    *starts, length = collectives.gathered_starts(partition.counts)
+    shifts = np.array(starts) - partition.bounds[:-1]
+    renumber(columns, np.repeat(shifts, partition.counts) + np.arange(partition.bounds[-1]))
+    return AllGather(collectives, layout.wire, partition.counts), length
+
+
+def _halo(
+    columns: NDArray[np.int32],
+    partition: Partition,
+    layout: Layout,
+    collectives: Collectives,
+    device: torch.device,
+) -> tuple[Exchange, int]:
+    read = np.zeros(partition.bounds[-1], bool)
+    read[columns] = True
+    renumber(columns, np.cumsum(read, dtype=np.int32) - 1)
+    wanted = np.flatnonzero(read)
+    group_bounds = np.array(partition.bounds[:: layout.head_groups])
+    counts = np.diff(np.searchsorted(wanted, group_bounds))
+    rows = (wanted - np.repeat(group_bounds[:-1], counts)).astype(np.int32)
+    receive = [0] * collectives.size  # Each group's rows come from its rank that has the same heads.
+    receive[collectives.rank % layout.head_groups :: layout.head_groups] = counts.tolist()
+    return Halo.negotiate(collectives, layout.wire, _tensor(rows, device), receive), len(wanted)
+
+
+def _csr(offsets: NDArray[np.int64], columns: NDArray[np.int32], count: int, device: torch.device) -> Csr:
+    return Csr(_tensor(offsets, device), _tensor(columns, device), None, count)
+
+
+def _tensor(array: NDArray[Any], device: torch.device) -> Tensor:
+    with warnings.catch_warnings():  # A memory-mapped graph is read-only, and kernels only read it.
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return torch.from_numpy(array).to(device)
