@@ -1,0 +1,86 @@
+"""Input features that are not a dense tensor on the device, and the projection that reads them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gtscale.kernels import unfused
+from gtscale.kernels.csr import Csr
+
+
+@dataclass(frozen=True, eq=False)
+class SparseFeatures:
+    """Mostly zeros. Their projection is an SpMM whose columns are the weight's (as in arXiv 2512.01678)."""
+
+    csr: Csr
+    values: Tensor  # [non-zeros, 1]
+
+    @classmethod
+    def from_scipy(cls, matrix: Any, device: torch.device) -> "SparseFeatures":
+        offsets, indices = torch.tensor(matrix.indptr, dtype=torch.int64), torch.tensor(matrix.indices)
+        csr = Csr(offsets, indices.int(), None, matrix.shape[1]).to(device)
+        return cls(csr, torch.tensor(matrix.data, device=device)[:, None])
+
+    def project(self, weight: Tensor) -> Tensor:
+        columns = weight.T.contiguous()[:, None]
+        return unfused.spmm(self.values.to(weight.dtype), columns, weight.dtype, None, *self.csr.tensors)[
+            :, 0
+        ]
+
+
+@dataclass(frozen=True, eq=False)
+class HostFeatures:
+    """The first rows are cached on the device. The rest stay in host memory and pass through in chunks.
+
+    Every row is read once in each direction of a step, so it does not matter which ones are cached.
+    """
+
+    cached: Tensor
+    rest: Tensor
+    chunk_rows: int
+
+    def chunks(self) -> Iterator[Tensor]:
+        yield self.cached
+        for chunk in self.rest.split(self.chunk_rows):
+            yield chunk.to(self.cached.device, non_blocking=True)
+
+    def project(self, weight: Tensor) -> Tensor:
+        return _StreamedProduct.apply(self, weight)
+
+
+class _StreamedProduct(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: HostFeatures, weight: Tensor) -> Tensor:
+        ctx.features = features
+        out, at = weight.new_empty(len(features.cached) + len(features.rest), len(weight)), 0
+        for chunk in features.chunks():
+            torch.mm(chunk, weight.T, out=out[at : at + len(chunk)])
+            at += len(chunk)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
+        d_weight, at = grad.new_zeros(grad.shape[1], ctx.features.rest.shape[1]), 0
+        for chunk in ctx.features.chunks():
+            d_weight.addmm_(grad[at : at + len(chunk)].T, chunk)
+            at += len(chunk)
+        return None, d_weight
+
+
+Inputs = Tensor | SparseFeatures | HostFeatures
+
+
+class InputProjection(nn.Linear):
+    """A linear layer that takes any `Inputs`, and is computed in the weight's type whatever autocast says.
+
+    So the result does not depend on how the features are kept, and no rounded copy of them is saved.
+    """
+
+    def forward(self, input: Inputs) -> Tensor:
+        with torch.autocast(self.weight.device.type, enabled=False):
+            if isinstance(input, Tensor):
+                return super().forward(input)
+            return input.project(self.weight) + self.bias

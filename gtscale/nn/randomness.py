@@ -1,0 +1,60 @@
+"""Dropout that is the same on any number of ranks: a hash of seed, step, layer, global id and channel."""
+
+from hashlib import blake2b
+
+import torch
+from torch import Tensor, nn
+
+from gtscale.kernels.dropout import dropout
+from gtscale.kernels.graph import Graph
+from gtscale.nn.common import check_rate
+from gtscale.parallel.shard import Shard, as_shard
+
+
+def make_key(*parts: int | str) -> Tensor:
+    """63 bits that depend on every part. A tensor, so that a new key does not make `torch.compile` start again."""
+    digest = blake2b(repr(parts).encode(), digest_size=8).digest()
+    return torch.tensor(int.from_bytes(digest, "little") >> 1, device="cpu")
+
+
+class Keyed(nn.Module):
+    """A module that draws masks."""
+
+    step_key: Tensor | None = None  # set by `set_step`
+
+    def key_for(self, rate: float) -> Tensor | None:
+        """None when nothing is to be dropped."""
+        if not self.training or rate == 0:
+            return None
+        return torch.randint(2**62, (), device="cpu") if self.step_key is None else self.step_key
+
+
+def set_step(module: nn.Module, step: int, seed: int = 0) -> None:
+    """Fix the dropout masks of `module` and its children until the next call. Call it before every step.
+
+    Without it, each forward pass takes its keys from torch's generator, which is valid dropout but differs
+    between rank counts.
+    """
+    keyed = (child for child in module.modules() if isinstance(child, Keyed))
+    for layer, child in enumerate(keyed):
+        child.step_key = make_key(int(seed), int(step), layer)
+
+
+class Dropout(Keyed):
+    """Dropout of node features, `[nodes, ...]`. Under a shard it needs the shard, for the nodes' ids."""
+
+    def __init__(self, p: float = 0.5) -> None:
+        super().__init__()
+        self.p = check_rate("p", p)
+
+    def forward(self, x: Tensor, graph: Graph | Shard | None = None) -> Tensor:
+        key = self.key_for(self.p)
+        if key is None:
+            return x
+        ids = None if graph is None else as_shard(graph).node_ids
+        if ids is not None and len(ids) != len(x):
+            raise ValueError(f"Dropout got {len(x)} rows, but the shard has {len(ids)} nodes")
+        return dropout(x.reshape(len(x), x.shape[1:].numel()), ids, key, self.p, 0).view(x.shape)
+
+    def extra_repr(self) -> str:
+        return f"p={self.p}"
