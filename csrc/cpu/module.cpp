@@ -46,6 +46,7 @@ void def_kernel(nb::class_<Kernels> &type, const char *name, void (*Kernels::*ke
 } // namespace
 
 NB_MODULE(_gtscale_cpu, module) {
+  nb::set_leak_warnings(false); // torch keeps its operators, and so our backend, alive past exit
   module.attr("INTERFACE") = kInterface;
   module.def("variants", variants);
 

@@ -81,6 +81,17 @@ def balanced(
     return Partition(_within_groups(group_bounds, speeds), order)
 
 
+def work_of(offsets: NDArray[np.int64], partition: Partition, head_groups: int = 1) -> NDArray[np.float64]:
+    """Each rank's work in edges: its heads' share of its group's edges, and `NODE_WORK` for each of its nodes."""
+    ends = (
+        offsets
+        if partition.order is None
+        else np.concatenate([[0], np.diff(offsets)[partition.order].cumsum()])
+    )
+    edges = np.diff(ends[partition.bounds[::head_groups]])
+    return np.repeat(edges / head_groups, head_groups) + NODE_WORK * np.array(partition.counts)
+
+
 def assigned(owners: NDArray[np.integer], nodes: int, ranks: int) -> Partition:
     if owners.shape != (nodes,) or (nodes and owners.dtype.kind not in "iu"):
         raise UserError(f"the partition must give a whole number for each of the {nodes:,} nodes")

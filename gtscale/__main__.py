@@ -1,0 +1,3 @@
+from gtscale.cli.main import main
+
+main()

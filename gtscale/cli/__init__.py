@@ -1,0 +1,1 @@
+"""The `gtscale` and `agp` commands: parse, call, print."""

@@ -1,0 +1,33 @@
+"""The `gtscale` command. Each subcommand imports what it needs when it runs."""
+
+from typing import Annotated
+
+import typer
+
+import gtscale
+from gtscale.cli.prepare import prepare
+from gtscale.cli.running import new_app, run
+from gtscale.cli.train import train
+
+app = new_app("Exact full-graph training of graph transformers, on one device or many.")
+app.command()(train)
+app.command()(prepare)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"gtscale {gtscale.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    run(app, "gtscale")

@@ -1,0 +1,24 @@
+"""The model that a config names."""
+
+import torch
+from torch import nn
+
+from gtscale.config import Config
+from gtscale.data import Dataset
+from gtscale.nn.model import GraphModel
+from gtscale.train.rank_data import reads_edge_features
+
+
+def build_model(config: Config, dataset: Dataset) -> nn.Module:
+    """On the CPU, so that a seed gives the same weights on every device. It is called as
+    `model(features, part, *edge_attr)` and returns `[this rank's nodes, dataset.num_outputs]`.
+    """
+    torch.manual_seed(config.train.seed)
+    edge_features = dataset.edge_features if reads_edge_features(config, dataset) else None
+    return GraphModel(
+        dataset.features.shape[1],
+        dataset.num_outputs,
+        edge_dim=None if edge_features is None else edge_features.shape[1],
+        recompute=config.parallel.recompute,
+        **config.model.model_dump(exclude={"class_", "args"}),
+    )

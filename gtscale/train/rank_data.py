@@ -1,0 +1,110 @@
+"""The part of a dataset that one rank holds on its device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gtscale.config import Config
+from gtscale.data import Dataset
+from gtscale.data.grid import head_groups_of
+from gtscale.data.partition import Partition
+from gtscale.data.shares import partition_of
+from gtscale.nn.inputs import HostFeatures, Inputs, SparseFeatures
+from gtscale.nn.model import READS_EDGE_FEATURES
+from gtscale.parallel.cut import HostGraph
+from gtscale.parallel.shard import Shard
+from gtscale.parallel.strategies import Layout, make_shard
+from gtscale.train.job import Job
+from gtscale.train.memory import release
+
+SPLITS = ("train", "val", "test")
+_STREAM_BYTES = 2**26
+
+
+@dataclass(frozen=True)
+class Split:
+    rows: Tensor  # this rank's rows that are in the split
+    labels: Tensor  # [rows, targets]
+    labelled: Tensor | None  # the places in `labels.flatten()` that are not NaN; None when all are
+    counts: list[int]  # each rank's rows
+
+
+@dataclass(frozen=True)
+class RankData:
+    part: Shard
+    partition: Partition
+    features: Inputs
+    edge_attr: tuple[Tensor, ...]  # the edge features if the model reads them, ready to be passed on
+    splits: dict[str, Split]
+
+
+def layout_of(config: Config, ranks: int) -> Layout:
+    parallel = config.parallel
+    head_groups = head_groups_of(parallel.strategy, ranks, config.model.heads, parallel.head_groups)
+    wire = torch.bfloat16 if parallel.wire == "bf16" else None
+    return Layout(parallel.strategy, head_groups, parallel.send_inputs, wire)
+
+
+def reads_edge_features(config: Config, dataset: Dataset) -> bool:
+    return dataset.edge_features is not None and config.model.conv in READS_EDGE_FEATURES
+
+
+def load_rank_data(
+    config: Config, dataset: Dataset, job: Job, partition: Partition | None = None
+) -> RankData:
+    """Every rank must call it. `config.parallel.strategy` is not "auto"."""
+    layout = layout_of(config, job.ranks)
+    partition = partition or partition_of(dataset, config.parallel, job.ranks, layout.head_groups)
+    part = make_shard(
+        HostGraph(dataset.offsets, dataset.sources), partition, layout, job.collectives, job.device
+    )
+    release(dataset.sources)
+    nodes = partition.nodes(*partition.bounds[job.rank : job.rank + 2])
+
+    edge_attr: tuple[Tensor, ...] = ()
+    if dataset.edge_features is not None and reads_edge_features(config, dataset):
+        edges = np.arange(dataset.num_edges) if part.edge_ids is None else part.edge_ids.numpy()
+        edge_attr = (_rows(dataset.edge_features, edges, job.device),)
+    splits = {name: _split(dataset, getattr(dataset, name), nodes, job) for name in SPLITS}
+    return RankData(
+        part, partition, _features(config, dataset.features, nodes, job.device), edge_attr, splits
+    )
+
+
+def _features(config: Config, features: Any, nodes: NDArray[np.int64], device: torch.device) -> Inputs:
+    if not isinstance(features, np.ndarray):
+        return SparseFeatures.from_scipy(features[nodes], device)
+    if config.parallel.features == "device":
+        return _rows(features, nodes, device)
+    if config.parallel.feature_cache_gb is not None:
+        budget = int(config.parallel.feature_cache_gb * 1e9)
+    else:
+        budget = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 0
+    row_bytes = features.shape[1] * features.itemsize
+    cached = budget // row_bytes
+    rest = _rows(features, nodes[cached:], torch.device("cpu"), pinned=device.type == "cuda")
+    return HostFeatures(_rows(features, nodes[:cached], device), rest, max(1, _STREAM_BYTES // row_bytes))
+
+
+def _rows(
+    array: NDArray[np.float32], rows: NDArray[Any], device: torch.device, pinned: bool = False
+) -> Tensor:
+    """Copies rows of a memory-mapped array in chunks, so that no second copy is ever resident."""
+    out = torch.empty(len(rows), array.shape[1], device=device, pin_memory=pinned)
+    step = max(1, _STREAM_BYTES // 4 // (array.shape[1] * array.itemsize))
+    for start in range(0, len(rows), step):
+        out[start : start + step] = torch.from_numpy(np.asarray(array[rows[start : start + step]]))
+        release(array)
+    return out
+
+
+def _split(dataset: Dataset, mask: NDArray[np.bool_], nodes: NDArray[np.int64], job: Job) -> Split:
+    rows = np.flatnonzero(mask[nodes])
+    labels = _rows(dataset.labels, nodes[rows], job.device)
+    labelled = (~labels.isnan()).flatten().nonzero()[:, 0] if labels.isnan().any() else None
+    counts = [int(count) for count in job.from_each(len(rows))[0]]
+    return Split(torch.from_numpy(rows).to(job.device), labels, labelled, counts)

@@ -1,0 +1,40 @@
+"""Where the time of a step went, on every rank."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from gtscale.kernels.clock import Stopwatch, sparse_work
+from gtscale.train.job import Job
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class StepCosts:
+    """One entry for each rank. What is neither sparse nor blocked is dense work."""
+
+    seconds: list[float]
+    sparse: list[float]
+    blocked: list[float]  # in a transfer, or waiting for other ranks to reach it
+    bytes_sent: list[float]
+
+    @property
+    def computing(self) -> list[float]:
+        return [total - blocked for total, blocked in zip(self.seconds, self.blocked, strict=True)]
+
+
+def timed(job: Job, step: Callable[[], T]) -> tuple[T, StepCosts]:
+    """Runs `step` on every rank. The clocks are read afterwards, which is when the host waits for a GPU."""
+    collectives = job.collectives
+    clocks = whole, *_ = Stopwatch(), sparse_work, collectives.blocked
+    sent = collectives.bytes_sent
+    for clock in clocks:
+        clock.on = True
+    with whole.section(job.device):
+        result = step()
+    for clock in clocks:
+        clock.on = False
+    return result, StepCosts(
+        *job.from_each(*(clock.take() for clock in clocks), collectives.bytes_sent - sent)
+    )
