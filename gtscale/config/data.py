@@ -59,7 +59,7 @@ class NodeTable(TableFile):
 
 class SyntheticGraph(Section):
     nodes: Count = Field(default=4000, ge=2)
-    degree: float = Field(default=16, ge=0)
+    degree: float = Field(default=16.0, ge=0)
     features: int = Field(default=32, ge=1)
     edge_features: int = Field(default=0, ge=0)
     classes: int = Field(default=8, ge=2)
@@ -83,7 +83,7 @@ class DataConfig(Section):
     root: Location = Path("data")
     download: bool = True
     mirror: str | None = Field(default=None, pattern=r"^https?://")
-    timeout: float = Field(default=30, gt=0)
+    timeout: float = Field(default=30.0, gt=0)
     store: Location | None = None
     undirected: bool | None = None
     featureless: Literal["auto", "degree", "edges", "constant"] = "auto"

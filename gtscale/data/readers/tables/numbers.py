@@ -2,7 +2,6 @@
 
 import re
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -42,32 +41,38 @@ class Notation:
                 self.mark = mark
                 return None
         for k, doubts in doubtful.items():
-            if not self._continental and _any(doubts):
-                self.mark = "."  # Unless a comma says otherwise, below.
+            if not self._continental:  # 1.234 is taken at its word.
                 doubts = pc.and_(doubts, pc.match_substring(marked[k], ","))
             if _any(doubts):
-                self.mark = None
                 return k, pc.index(doubts, True).as_py()
+        if any(map(_any, doubtful.values())):
+            self.mark = "."
         return None
 
     def parse(self, cells: pa.Array) -> tuple[Array, Array | None]:
         """The values, NaN where missing; and a mask of the cells that are not numbers, if there are any."""
         if self.mark != ",":
             try:
-                return cells.cast(pa.float64()).to_numpy(zero_copy_only=False), None
+                filled = pc.if_else(pc.equal(cells, ""), None, cells)
+                return filled.cast(pa.float64()).to_numpy(zero_copy_only=False), None
             except pa.ArrowInvalid:
                 pass
+        coded = pc.dictionary_encode(cells.fill_null(""))  # Words and flags have few spellings.
+        spelled, codes = self._respelled(coded.dictionary), coded.indices.to_numpy()
+        values = spelled.cast(pa.float64()).to_numpy(zero_copy_only=False)[codes]
+        return values, spelled.is_null().to_numpy(zero_copy_only=False)[codes] if spelled.null_count else None
+
+    def _respelled(self, cells: pa.Array) -> pa.Array:
+        """As a program would write them; null where they are not numbers."""
         mark = self.mark or "."
-        text = pc.replace_substring(pc.utf8_lower(cells.fill_null("").cast(pa.string())), "\u2212", "-")
+        text = pc.replace_substring(pc.utf8_lower(cells.cast(pa.string())), "\u2212", "-")
         grouped = pc.match_substring_regex(text, f"^[-+]?{_groups(mark)}({re.escape(mark)}\\d*)?$")
         text = pc.if_else(grouped, pc.replace_substring_regex(text, f"[{_OTHER[mark]}{_SPACERS}]", ""), text)
         if mark == ",":  # A point that is still there is out of place, and must not pass as a decimal mark.
             text = pc.replace_substring(pc.replace_substring(text, ".", "!"), ",", ".")
         word = pc.index_in(text, pa.array(list(_WORDS)))
         valid = pc.match_substring_regex(text, NUMBER)
-        text = pc.coalesce(pa.array(list(_WORDS.values())).take(word), pc.if_else(valid, text, None))
-        wrong = text.is_null().to_numpy(zero_copy_only=False)
-        return text.cast(pa.float64()).to_numpy(zero_copy_only=False), wrong if np.any(wrong) else None
+        return pc.coalesce(pa.array(list(_WORDS.values())).take(word), pc.if_else(valid, text, None))
 
 
 def _groups(mark: str) -> str:

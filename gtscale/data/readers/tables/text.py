@@ -39,7 +39,7 @@ class TextFile:
             head = [line.removeprefix("\ufeff") for line in islice(file, _HEAD_LINES)]
         if any("\0" in line for line in head):
             raise self._not_text()
-        self._block = max([BLOCK_BYTES, *(4 * _HEAD_LINES * len(line) for line in head)])
+        self._block = max(BLOCK_BYTES, 4 * sum(map(len, head)))  # A block must hold any one row.
 
         separators = [spec.separator] if spec.separator else _SEPARATORS
         lines = {k: line for k, line in enumerate(head) if line.strip()}

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+from scipy import sparse
+
+from tests.data.helpers import dataset
+
+
+def explained(inputs, data):
+    """The share of the test labels' variance that a linear fit on the training nodes explains."""
+    wanted = (
+        np.eye(data.num_outputs)[data.labels[:, 0].astype(int)] if data.task == "multiclass" else data.labels
+    )
+    inputs = np.column_stack((inputs, np.ones(len(inputs))))
+    weights = np.linalg.lstsq(inputs[data.train], wanted[data.train], rcond=None)[0]
+    return 1 - np.mean((inputs @ weights - wanted)[data.test] ** 2) / wanted[data.test].var(axis=0).mean()
+
+
+@pytest.mark.parametrize("task", ["multiclass", "binary", "multilabel", "regression"])
+def test_the_labels_need_the_edges(task):
+    data = dataset(name="synthetic", task=task)
+    adjacency = sparse.csr_array((np.ones(data.num_edges), data.sources, data.offsets))
+    neighbours = adjacency @ data.features / np.maximum(np.diff(data.offsets), 1)[:, None]
+    assert data.task == task
+    assert explained(data.features, data) < 0.01
+    assert explained(neighbours, data) > 0.4
+
+
+def test_size_and_seed(tmp_path, small_chunks):
+    spec = {"nodes": 101, "degree": 3, "features": 5, "edge_features": 2, "classes": 7}
+    data = dataset(name="synthetic", synthetic=spec)
+    assert (data.features.shape, data.edge_features.shape, data.num_outputs) == ((101, 5), (303, 2), 7)
+    assert dataset(name="synthetic", synthetic=spec, store=tmp_path).fingerprint == data.fingerprint
+    assert dataset(name="synthetic", synthetic=spec | {"seed": 1}).fingerprint != data.fingerprint
+    assert dataset(name="synthetic", synthetic=spec | {"degree": 0}).num_edges == 0
+
+
+@pytest.mark.parametrize("skew", [0, 0.4, 0.8])
+def test_degrees_follow_the_power_law_with_shuffled_ids(skew):
+    degrees = np.diff(
+        dataset(name="synthetic", synthetic={"nodes": 1000, "degree": 200, "skew": skew}).offsets
+    )
+    ranks = np.arange(10, 500)
+    slope = np.polyfit(np.log(ranks), np.log(np.sort(degrees)[::-1][ranks]), 1)[0]
+    assert slope == pytest.approx(-skew, abs=0.06)
+    assert abs(np.corrcoef(np.log1p(degrees), np.arange(1000))[0, 1]) < 0.1
