@@ -1,0 +1,48 @@
+// Fused attention: scores, a running softmax and the weighted sums, in one pass over each row's edges.
+#include "merge.cuh"
+#include "scoring.cuh"
+
+struct Neighbour {
+  KeyShare k;
+  ValueShare v;
+  EdgeData data;
+};
+
+// `parts` takes the softmax of each segment, for `merge`.
+KERNEL attention(Walk walk, Inputs in, Target<float> out, Target<float> edge_out, Array<float> lse,
+                 Array<float> parts) {
+  const Work work(walk);
+  const KeyShare q = work.own<Key>(in.q);
+  const FeatureShare edge_query = work.own<Feature>(in.edge_query);
+
+  Softmax softmax;
+  Sum<Value> values;
+  Sum<Feature> features;
+  const auto rescale = [&](float factor) { values.scale(factor), features.scale(factor); };
+  sweep(
+      walk, work,
+      [&](const Edge &edge) {
+        return Neighbour{work.gather<Key>(in.k, edge), work.gather<Value>(in.v, edge), load_edge(in, edge)};
+      },
+      [&](const Edge &edge, const Neighbour &j) {
+        const Score score = score_edge(in, q, j.k, edge_query, edge, j.data, work.head);
+        rescale(softmax.lift(score.value));
+        const float power = softmax.power(score.value);
+        softmax.total += power;
+        values.add(power * score.gain, j.v);
+        features.add(power * score.gain, j.data.attr);
+      });
+
+  if (TEAMS > 1 && work.shared)
+    rescale(softmax.join_teams());
+  if (!work.segment)
+    rescale(softmax.normaliser());
+  work.emit(values, out);
+  work.emit(features, edge_out);
+  if (work.writes() && lane_in_head() == 0) {
+    if (work.segment)
+      softmax.store(parts.at(work.index, work.head));
+    else
+      *lse.at(work.row, work.head) = softmax.log_sum();
+  }
+}

@@ -1,0 +1,50 @@
+// A softmax's denominator, built up one score or one part at a time.
+#pragma once
+
+#include "lanes.cuh"
+
+DEVICE float minus_infinity() { return __uint_as_float(0xFF800000u); }
+
+// What to subtract from scores. Minus infinity cannot be: less itself, it is not a number.
+DEVICE float finite(float peak) { return peak == minus_infinity() ? 0.f : peak; }
+
+struct Softmax {
+  float peak = minus_infinity();
+  float total = 0.f; // of exp(score - peak)
+
+  static DEVICE Softmax read(const float *from) { return {from[0], from[1]}; }
+  DEVICE void store(float *to) const { to[0] = peak, to[1] = total; }
+
+  DEVICE float power(float score) const { return __expf(score - finite(peak)); }
+  DEVICE float normaliser() const { return total == 0.f ? 0.f : 1.f / total; }
+  DEVICE float log_sum() const { return peak + logf(total); }
+
+  // Lift the peak to at least `score`. Returns the factor by which every earlier power shrinks.
+  DEVICE float lift(float score) {
+    const float before = peak;
+    peak = fmaxf(peak, score);
+    const float factor = power(before);
+    total *= factor;
+    return factor;
+  }
+
+  DEVICE void absorb(const Softmax &part) {
+    lift(part.peak);
+    total += part.total * power(part.peak);
+  }
+
+  // Join the warp's teams. Returns the factor for this team's sums.
+  DEVICE float join_teams() {
+    const float factor = lift(max_over_teams(peak));
+    total = sum_over_teams(total);
+    return factor;
+  }
+
+  // The whole of a hub, from the [segments, heads, 2] parts.
+  static DEVICE Softmax of_hub(const Item &hub, const Array<float> &parts, int head) {
+    Softmax whole;
+    for (int s = 0; s < hub.count; ++s)
+      whole.absorb(read(parts.at(hub.start + s, head)));
+    return whole;
+  }
+};

@@ -1,0 +1,154 @@
+"""The backend: it picks the variant that the tensors allow, and compiles and checks it the first time."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gtscale.kernels.backend import AttentionGradients, AttentionInputs, AttentionOutputs, Noise
+from gtscale.kernels.csr import Csr
+from gtscale.kernels.cuda import operations, selfcheck, store
+from gtscale.kernels.cuda.driver import Driver
+from gtscale.kernels.cuda.launch import Program
+from gtscale.kernels.cuda.tuning import Tuning
+from gtscale.kernels.cuda.variant import ABSENT, Span, Variant
+
+_INDEX_BYTES = 4
+_EDGE_TENSOR_BYTES = 72  # An edge id, and the least that a scattered access moves from memory.
+_STRIP_CHANNELS = 32
+_MAX_SPMM_CHANNELS = 512  # More would not stay in a warp's registers.
+
+_log = logging.getLogger(__name__)
+
+
+class CudaBackend:
+    name = "cuda"
+
+    def __init__(
+        self, tuning: Tuning | None = None, driver: Callable[[torch.device], Driver] = Driver
+    ) -> None:
+        self.tuning = tuning or Tuning.from_environment()
+        self._open = driver
+        self._drivers: dict[torch.device, Driver] = {}
+        self._programs: dict[tuple[torch.device, Variant], Program] = {}
+        self._lock = threading.Lock()  # Autograd calls from a thread for each GPU.
+
+    def attention(self, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs) -> None:
+        if outputs.lse.numel():
+            variant = _attention_variant("attention", inputs, [], [])
+            program = self._in_passes(variant, inputs.q, csr, csr.num_columns, inputs.reads_edge_ids)
+            operations.attention(program, csr, inputs, outputs)
+
+    def attention_backward(
+        self, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs, grads: AttentionGradients
+    ) -> None:
+        if not inputs.q.shape[1]:
+            if grads.edge_attr is not None:
+                grads.edge_attr.zero_()
+            return
+        values, features = [grads.out, outputs.out], [grads.edge_out, outputs.edge_out]
+        variant = _attention_variant("attention_backward", inputs, values, features)
+        variant = replace(variant, result=grads.k.dtype, attr_gradient=grads.edge_attr is not None)
+        nodes = max(csr.num_rows, csr.num_columns)
+        program = self._in_passes(variant, inputs.q, csr, nodes, inputs.reads_edge_ids)
+        operations.attention_backward(program, csr, inputs, outputs, grads)
+
+    def sddmm(self, csr: Csr, rows: Tensor, columns: Tensor, out: Tensor) -> None:
+        if out.numel():
+            variant = Variant("sddmm", rows.dtype, out.dtype, key=Span.of(rows, columns))
+            program = self._in_passes(variant, rows, csr, csr.num_columns, True)
+            operations.sddmm(program, csr, rows, columns, out)
+
+    def spmm(self, csr: Csr, weights: Tensor | None, columns: Tensor, out: Tensor) -> None:
+        if not out.numel():
+            return
+        heads, dim = out.shape[1:]
+        if (
+            heads == 1 and dim % _STRIP_CHANNELS == 0
+        ):  # As heads that share a weight, strips can go in passes.
+            strips = dim // _STRIP_CHANNELS
+            columns, out = (x[:, 0].unflatten(1, (strips, _STRIP_CHANNELS)) for x in (columns, out))
+            weights = None if weights is None else weights.expand(-1, strips)
+        for x, sums in zip(
+            columns.split(_MAX_SPMM_CHANNELS, 2), out.split(_MAX_SPMM_CHANNELS, 2), strict=True
+        ):
+            weight = None if weights is None else weights.dtype
+            variant = Variant("spmm", x.dtype, out.dtype, weight, value=Span.of(x))
+            program = self._in_passes(variant, x, csr, csr.num_columns, weights is not None)
+            operations.spmm(program, csr, weights, x, sums)
+
+    def edge_softmax(self, csr: Csr, scores: Tensor, out: Tensor) -> None:
+        self._softmax("edge_softmax", csr, scores, out)
+
+    def edge_softmax_backward(self, csr: Csr, weights: Tensor, grad: Tensor, out: Tensor) -> None:
+        self._softmax("edge_softmax_backward", csr, weights, grad, out)
+
+    def dropout(self, x: Tensor, noise: Noise, out: Tensor) -> None:
+        if x.numel():
+            program = self.program(Variant("dropout", x.dtype, value=Span.of(x)), x.device)
+            operations.dropout(program, x, noise, out)
+
+    def driver(self, device: torch.device) -> Driver:
+        with self._lock:
+            if device not in self._drivers:
+                self._drivers[device] = self._open(device)
+            return self._drivers[device]
+
+    def program(self, variant: Variant, device: torch.device) -> Program:
+        driver = self.driver(device)
+        with self._lock:
+            if (device, variant) not in self._programs:
+                tuned = replace(variant, wanted_in_flight=self.tuning.in_flight)
+                self._programs[device, variant] = Program(driver, tuned, _load(driver, tuned), self.tuning)
+            return self._programs[device, variant]
+
+    def _softmax(self, kernel: str, csr: Csr, *tensors: Tensor) -> None:
+        out = tensors[-1]
+        if out.numel():
+            program = self.program(Variant("edge_softmax", out.dtype, heads=out.shape[1]), out.device)
+            operations.edge_softmax(program, kernel, csr, *tensors)
+
+    def _in_passes(self, variant: Variant, like: Tensor, csr: Csr, nodes: int, edge_tensors: bool) -> Program:
+        """The program for as many of the heads of `like` as one pass should take."""
+        head_bytes = (variant.key.dim + variant.value.dim) * like.element_size()
+        edge_bytes = _INDEX_BYTES + _EDGE_TENSOR_BYTES * edge_tensors
+        hardware = self.driver(like.device).hardware
+        heads = self.tuning.pass_heads_for(
+            like.shape[1], head_bytes, edge_bytes, nodes, csr.num_edges, hardware
+        )
+        return self.program(replace(variant, heads=heads), like.device)
+
+
+def _attention_variant(
+    source: str, inputs: AttentionInputs, like_v: list[Tensor], like_edge_query: list[Tensor | None]
+) -> Variant:
+    features = [x for x in (inputs.edge_attr, inputs.edge_query, *like_edge_query) if x is not None]
+    return Variant(
+        source,
+        inputs.q.dtype,
+        key=Span.of(inputs.q, inputs.k),
+        value=Span.of(inputs.v, *like_v),
+        feature=Span.of(*features) if features else ABSENT,
+        additive=inputs.negative_slope is not None,
+        masked=inputs.edge_mask is not None,
+        dropout=inputs.noise is not None,
+    )
+
+
+def _load(driver: Driver, variant: Variant) -> dict[str, Any]:
+    """Only kernels that have passed their check are stored, so those from the disk need none."""
+    name = store.entry_name(variant, driver.toolchain)
+    if (image := store.read(name)) is not None:
+        return driver.load(variant, image)
+    image = driver.compile(variant)
+    kernels = driver.load(variant, image)
+    selfcheck.check(driver, variant, kernels)
+    if not store.write(name, image):
+        _log.info(
+            "Could not cache a compiled kernel. Set GTSCALE_CACHE to a writable folder to start faster."
+        )
+    return kernels

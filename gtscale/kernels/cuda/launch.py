@@ -1,0 +1,142 @@
+"""One pass: a compiled variant launched over some of the heads, with its arguments packed."""
+
+from ctypes import c_int32
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gtscale.kernels import hashing
+from gtscale.kernels.backend import AttentionInputs, Noise
+from gtscale.kernels.csr import Csr
+from gtscale.kernels.cuda import arguments
+from gtscale.kernels.cuda.arguments import Argument, Array
+from gtscale.kernels.cuda.driver import Driver
+from gtscale.kernels.cuda.schedule import schedule_of
+from gtscale.kernels.cuda.tuning import Tuning
+from gtscale.kernels.cuda.variant import BLOCK_THREADS, WARP, Variant, ceil_div, strides
+
+_MAX_GATHER_STRIDE = 2**32  # Rows that lie further apart are copied together too.
+
+
+@dataclass(frozen=True)
+class Program:
+    """A variant loaded on a GPU."""
+
+    driver: Driver
+    variant: Variant
+    kernels: dict[str, Any]
+    tuning: Tuning
+
+    def launch(self, name: str, blocks: int, *values: Argument) -> None:
+        if blocks:
+            self.driver.launch(self.kernels[name], blocks, values)
+
+    def address(self, x: Tensor | None) -> int | None:
+        if x is None:
+            return None
+        if x.device != self.driver.device:  # A stray pointer would end the process's use of the GPU.
+            raise ValueError(f"a kernel on {self.driver.device} was given a tensor on {x.device}")
+        return x.data_ptr()
+
+    def array(self, x: Tensor | None) -> Array:
+        return Array() if x is None else Array(self.address(x), *strides(x))
+
+    def noise(self, noise: Noise | None, first: int = 0) -> arguments.Noise:
+        if noise is None:
+            return arguments.Noise()
+        threshold, gain = hashing.threshold(noise.rate), 1 / (1 - noise.rate)
+        return arguments.Noise(
+            noise.key, self.address(noise.ids), threshold, noise.first_channel + first, gain
+        )
+
+
+class Pass:
+    """The heads from `first` to `stop` of a graph's rows. To the kernels they are all the heads there are.
+
+    It keeps the memory that its arguments point to, so it must outlive its launches' queueing.
+    """
+
+    def __init__(self, program: Program, csr: Csr, first: int, stop: int) -> None:
+        self.program, self.first, self.stop = program, first, stop
+        self._alive: list[Tensor] = []
+        self._partials: list[tuple[Tensor, Tensor]] = []
+        tuning = program.tuning
+        plan = schedule_of(
+            csr, tuning.short_degree, tuning.hub_degree_for(csr.num_edges, program.driver.hardware)
+        )
+        tensors = csr.indices, csr.edge_ids, plan.items, plan.hubs, plan.hub_of
+        counts = plan.num_segments, plan.first_short, plan.items.shape[0], plan.hubs.shape[0], stop - first
+        self.walk = arguments.Walk(*map(program.address, tensors), *counts)
+
+    def array(self, x: Tensor | None) -> Array:
+        """This pass's heads of `x`."""
+        return self.program.array(None if x is None else self._heads_of(x))
+
+    def gathered(self, x: Tensor | None) -> Array:
+        """The same for rows that edges gather. Some of the heads are copied to lie together: the cache
+        allots whole lines of 128 bytes, so narrow strips of wider rows would waste most of it.
+        """
+        if x is None:
+            return Array()
+        if x.shape[1] == self.program.variant.heads and strides(x)[0] < _MAX_GATHER_STRIDE:
+            return self.array(x)
+        return self._keep(self._heads_of(x).clone(memory_format=torch.contiguous_format))
+
+    def scratch(self, rows: int, dim: int) -> Array:
+        return self._keep(self.program.driver.scratch(rows, self.walk.heads, dim)) if rows else Array()
+
+    def target(self, x: Tensor | None) -> arguments.Target:
+        """An output that is summed over edges. Its hubs are complete only after `merge`."""
+        if x is None or not self.walk.num_segments:
+            return arguments.Target(self.array(x))
+        partial = self.program.driver.scratch(self.walk.num_segments, self.walk.heads, x.shape[2])
+        self._partials.append((x, partial))
+        return arguments.Target(self.array(x), self.program.array(partial))
+
+    def attention(self, inputs: AttentionInputs, transposed: bool = False) -> arguments.Attention:
+        of_rows, of_columns = (self.gathered, self.array) if transposed else (self.array, self.gathered)
+        return arguments.Attention(
+            of_rows(inputs.q),
+            of_columns(inputs.k),
+            of_columns(inputs.v),
+            of_rows(inputs.edge_query),
+            self.program.array(inputs.edge_attr),
+            self.program.address(inputs.edge_mask),
+            self.program.noise(inputs.noise, self.first),
+            inputs.scale if inputs.negative_slope is None else inputs.negative_slope,
+        )
+
+    def run(self, name: str, *values: Argument) -> None:
+        walk, variant = self.walk, self.program.variant
+        warps = walk.first_short + ceil_div(walk.num_items - walk.first_short, variant.teams)
+        blocks = ceil_div(warps, BLOCK_THREADS // WARP) * ceil_div(walk.heads, variant.team_heads)
+        self.program.launch(name, blocks, walk, *values)
+
+    def keep_only_segments(self) -> None:
+        self.walk.first_short = self.walk.num_items = self.walk.num_segments
+
+    def merge(self, parts: Array | None = None, lse: Tensor | None = None) -> None:
+        """Finish the hubs of every target: as plain sums, or as softmax-weighted ones given its `parts`."""
+        for whole, partial in self._partials:
+            dim, out = whole.shape[2], self.array(whole)
+            narrow, wide = (Array(), out) if whole.dtype == torch.float32 else (out, Array())
+            blocks = ceil_div(self.walk.num_hubs * self.walk.heads * dim, BLOCK_THREADS)
+            values = (
+                self.program.array(partial),
+                c_int32(dim),
+                narrow,
+                wide,
+                parts or Array(),
+                self.array(lse),
+            )
+            self.program.launch("merge", blocks, self.walk, *values)
+            lse = None
+
+    def _heads_of(self, x: Tensor) -> Tensor:
+        return x if x.shape[1] == self.walk.heads else x[:, self.first : self.stop]
+
+    def _keep(self, x: Tensor) -> Array:
+        self._alive.append(x)
+        return self.program.array(x)

@@ -1,0 +1,80 @@
+"""The launches that make up each operation of `kernels/backend.py`, given a program for its tensors."""
+
+from collections.abc import Iterator
+from ctypes import c_int32, c_int64, c_void_p
+
+from torch import Tensor
+
+from gtscale.kernels.backend import AttentionGradients, AttentionInputs, AttentionOutputs, Noise
+from gtscale.kernels.csr import Csr
+from gtscale.kernels.cuda.launch import Pass, Program
+from gtscale.kernels.cuda.variant import BLOCK_THREADS, ceil_div
+
+
+def attention(program: Program, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs) -> None:
+    for rows in _passes(program, csr, inputs.q.shape[1]):
+        parts = rows.scratch(rows.walk.num_segments, 2)
+        sums = rows.target(outputs.out), rows.target(outputs.edge_out)
+        rows.run("attention", rows.attention(inputs), *sums, rows.array(outputs.lse), parts)
+        rows.merge(parts, outputs.lse)
+
+
+def attention_backward(
+    program: Program, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs, grads: AttentionGradients
+) -> None:
+    transposed = csr.transposed(inputs.reads_edge_ids)
+    for rows in _passes(program, csr, inputs.q.shape[1]):
+        terms = rows.scratch(csr.num_rows, 2)
+        rows.run(
+            "backward_rows",
+            rows.attention(inputs),
+            *map(rows.array, (grads.out, grads.edge_out)),
+            terms,
+            *map(rows.array, (outputs.out, outputs.edge_out, outputs.lse)),
+            *map(rows.target, (grads.q, grads.edge_query)),
+            program.array(grads.edge_attr),
+            c_int32(rows.first > 0),
+        )
+        rows.merge()
+        columns = Pass(program, transposed, rows.first, rows.stop)
+        columns.run(
+            "backward_columns",
+            columns.attention(inputs, transposed=True),
+            *map(columns.gathered, (grads.out, grads.edge_out)),
+            terms,
+            *map(columns.target, (grads.k, grads.v)),
+        )
+        columns.merge()
+
+
+def sddmm(program: Program, csr: Csr, rows: Tensor, columns: Tensor, out: Tensor) -> None:
+    for each in _passes(program, csr, out.shape[1]):
+        each.run("sddmm", each.array(rows), each.gathered(columns), each.array(out))
+
+
+def spmm(program: Program, csr: Csr, weights: Tensor | None, columns: Tensor, out: Tensor) -> None:
+    for rows in _passes(program, csr, out.shape[1]):
+        rows.run("spmm", rows.array(weights), rows.gathered(columns), rows.target(out))
+        rows.merge()
+
+
+def edge_softmax(program: Program, kernel: str, csr: Csr, *tensors: Tensor) -> None:
+    """Either kernel of edge_softmax.cu, with its edge tensors in order."""
+    for rows in _passes(program, csr, tensors[0].shape[1]):
+        values = *map(rows.array, tensors), rows.scratch(rows.walk.num_segments, 2)
+        rows.run(kernel, *values, c_int32(0))
+        rows.keep_only_segments()
+        rows.run(kernel, *values, c_int32(1))
+
+
+def dropout(program: Program, x: Tensor, noise: Noise, out: Tensor) -> None:
+    blocks = ceil_div(x.numel(), program.variant.value.piece * BLOCK_THREADS)
+    source, result = c_void_p(program.address(x)), c_void_p(program.address(out))
+    program.launch("dropout", blocks, source, program.noise(noise), result, c_int64(x.numel()))
+
+
+def _passes(program: Program, csr: Csr, heads: int) -> Iterator[Pass]:
+    # The edge features' gradient is a sum over heads, which only a team can take without atomics.
+    step = program.variant.team_heads if program.variant.attr_gradient else program.variant.heads
+    for first in range(0, heads, step):
+        yield Pass(program, csr, first, min(first + step, heads))

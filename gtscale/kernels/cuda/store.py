@@ -1,0 +1,50 @@
+"""Compiled kernels on disk. Ranks may race for an entry, and the folder may be read-only."""
+
+import os
+import uuid
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+from gtscale.cache import cache_folder
+from gtscale.kernels.cuda.compiler import sources
+from gtscale.kernels.cuda.variant import Variant
+
+FORMAT = 1  # An entry is the SHA-256 of its image, then the image.
+_DIGEST_BYTES = 32
+
+
+def folder() -> Path:
+    return cache_folder() / f"cuda-{FORMAT}"
+
+
+def entry_name(variant: Variant, toolchain: str) -> str:
+    digest = sha256(repr((str(variant), toolchain, sources())).encode())
+    return f"{variant.source}-{digest.hexdigest()[:32]}"
+
+
+def read(name: str) -> bytes | None:
+    """None when the entry is absent or damaged: the driver would read past the end of a cut image."""
+    try:
+        stored = (folder() / name).read_bytes()
+    except (OSError, RuntimeError):  # RuntimeError: this user has no home folder.
+        return None
+    digest, image = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return image if sha256(image).digest() == digest else None
+
+
+def write(name: str, image: bytes) -> bool:
+    """Publish an entry whole or not at all. Returns whether it was kept."""
+    try:
+        folder().mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError):
+        return False
+    draft = folder() / f".{name}.{os.getpid()}.{uuid.uuid4().hex}"
+    try:
+        draft.write_bytes(sha256(image).digest() + image)
+        draft.replace(folder() / name)
+    except OSError:
+        with suppress(OSError):
+            draft.unlink()
+        return False
+    return True
