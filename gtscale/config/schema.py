@@ -12,12 +12,12 @@ class ModelConfig(Section):
     conv: Literal["transformer", "gat", "agnn", "gcn", "sage"] = "transformer"
     kernel: Literal["fused", "unfused"] = "fused"
     block: Literal["residual", "plain"] = "residual"
-    layers: int = Field(3, ge=1)
-    hidden: int = Field(128, ge=1)
-    heads: int = Field(8, ge=1)
-    dropout: float = Field(0.2, ge=0, lt=1)
-    attention_dropout: float = Field(0.0, ge=0, lt=1)
-    class_: str | None = Field(None, alias="class", pattern=r"^[\w.]+:[\w.]+$")
+    layers: int = Field(default=3, ge=1)
+    hidden: int = Field(default=128, ge=1)
+    heads: int = Field(default=8, ge=1)
+    dropout: float = Field(default=0.2, ge=0, lt=1)
+    attention_dropout: float = Field(default=0.0, ge=0, lt=1)
+    class_: str | None = Field(default=None, alias="class", pattern=r"^[\w.]+:[\w.]+$")
     args: dict[str, Any] = Field(default_factory=dict)
 
     @model_validator(mode="after")
@@ -28,33 +28,33 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
-    epochs: int = Field(200, ge=1)
-    lr: float = Field(3e-3, gt=0)
-    weight_decay: float = Field(0.01, ge=0)
+    epochs: int = Field(default=200, ge=1)
+    lr: float = Field(default=3e-3, gt=0)
+    weight_decay: float = Field(default=0.01, ge=0)
     schedule: Literal["constant", "cosine"] = "constant"
-    warmup: int = Field(0, ge=0)
-    clip: float | None = Field(1.0, gt=0)
-    patience: int | None = Field(None, ge=1)
-    edge_dropout: float = Field(0.0, ge=0, lt=1)
-    seed: int = Field(0, ge=0, lt=2**63)
+    warmup: int = Field(default=0, ge=0)
+    clip: float | None = Field(default=1.0, gt=0)
+    patience: int | None = Field(default=None, ge=1)
+    edge_dropout: float = Field(default=0.0, ge=0, lt=1)
+    seed: int = Field(default=0, ge=0, lt=2**63)
     precision: Literal["fp32", "bf16"] = "fp32"
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    eval_every: int = Field(5, ge=1)
-    checkpoint_every: int = Field(50, ge=1)
+    eval_every: int = Field(default=5, ge=1)
+    checkpoint_every: int = Field(default=50, ge=1)
 
 
 class ParallelConfig(Section):
     strategy: Literal["auto", "single", "gp-ag", "gp-a2a", "gp-halo", "gp-2d"] = "auto"
     partition: Literal["balanced", "equal", "locality", "metis"] = "balanced"
     assignment: Location | None = None
-    head_groups: int | None = Field(None, ge=1)
+    head_groups: int | None = Field(default=None, ge=1)
     send_inputs: bool = False
     wire: Literal["exact", "bf16"] = "exact"
     recompute: bool = False
     rebalance: bool = False
-    cpu_ranks: int = Field(0, ge=0)
+    cpu_ranks: int = Field(default=0, ge=0)
     features: Literal["device", "host"] = "device"
-    feature_cache_gb: float | None = Field(None, ge=0)
+    feature_cache_gb: float | None = Field(default=None, ge=0)
     cluster: str | None = None
 
 
