@@ -7,9 +7,7 @@ Its node table has eight features and a text label. Each measurement runs in a f
 """
 
 import argparse
-import csv
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -18,6 +16,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
+
+from experiments import harness
 
 EDGES_PER_NODE = 10
 FEATURES = 8
@@ -30,7 +30,7 @@ from gtscale.config import load_config
 from gtscale.data import load
 dataset = load(load_config(None, sys.argv[1:]).data)
 peak = next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM"))
-print(dataset.report.edges_given, int(peak) * 1024)
+print([dataset.report.edges_given, int(peak) * 1024])
 """
 
 
@@ -61,9 +61,8 @@ def generate(folder: Path, edges: int) -> None:
 def timed_load(overrides: list[str], edges: int) -> tuple[float, int]:
     """Seconds, with the start of Python and all imports, and peak resident bytes."""
     start = time.perf_counter()
-    output = subprocess.check_output([sys.executable, "-c", _LOAD, *overrides], text=True)
+    read, peak = harness.last_json_line([sys.executable, "-c", _LOAD, *overrides])
     seconds = time.perf_counter() - start
-    read, peak = map(int, output.split())
     if read != edges:
         raise RuntimeError(f"{read:,} edges were read, of {edges:,}")
     return seconds, peak
@@ -91,20 +90,18 @@ def measure(folder: Path, edges: int, node_table: bool, undirected: bool) -> dic
 
 
 def plot(rows: list[dict[str, float]], path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(11, 3.4), layout="constrained")
+    canvas, panels = harness.figure(columns=3, size=(3.8, 3.4))
     millions = [row["edges"] / 1e6 for row in rows]
-    panels = {"prepare_seconds": "prepare (s)", "peak_gb": "peak memory (GB)", "reopen_seconds": "reopen (s)"}
-    for axes, (field, label) in zip(figure.subplots(1, 3), panels.items(), strict=True):
+    labels = {"prepare_seconds": "prepare (s)", "peak_gb": "peak memory (GB)", "reopen_seconds": "reopen (s)"}
+    for axes, (field, label) in zip(panels, labels.items(), strict=True):
         axes.plot(millions, [row[field] for row in rows], "o-", label="measured")
         if field == "prepare_seconds":
             slope = rows[0][field] / millions[0]
             axes.plot([0, millions[-1]], [0, slope * millions[-1]], "--", c="grey", label="in proportion")
             axes.legend()
         axes.set(xlabel="edges (millions)", ylabel=label, xlim=(0, None), ylim=(0, 1.15 * axes.get_ylim()[1]))
-    figure.suptitle(f"Preparing a CSV graph with text ids on {os.cpu_count()} cores")
-    figure.savefig(path, dpi=130)
+    canvas.suptitle(f"Preparing a CSV graph with text ids ({harness.processor()}, {os.cpu_count()} cores)")
+    canvas.savefig(path)
 
 
 def main() -> None:
@@ -125,15 +122,7 @@ def main() -> None:
                 generate(folder, edges)
                 (folder / "complete").touch()
             rows.append(measure(folder, edges, not arguments.no_node_table, arguments.undirected))
-        if len(rows) == 1:
-            print(*(f"{field:>16}" for field in rows[0]))
-        print(*(f"{value:>16,}" for value in rows[-1].values()), flush=True)
-
-    arguments.out.mkdir(parents=True, exist_ok=True)
-    with (arguments.out / "prepare.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+    harness.report(rows, arguments.out / "prepare.csv")
     plot(rows, arguments.out / "prepare.png")
 
 

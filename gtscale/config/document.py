@@ -48,7 +48,7 @@ class Document:
             root = yaml.compose(path.read_bytes(), _Loader)
             if root is not None and not isinstance(root, yaml.MappingNode):
                 raise UserError(f"{path} is not a config: it should hold `key: value` lines, such as `data:`")
-            document.values = {} if root is None else document._value(root, (), None)
+            document.values = document._value(root, (), None)
         except OSError as error:
             raise UserError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from None
         except yaml.MarkedYAMLError as error:
@@ -93,7 +93,9 @@ class Document:
             return f"{written} with {overridden}"
         return overridden or written or self.place(key[:-1])
 
-    def _value(self, node: yaml.Node, key: Key, override: str | None) -> Any:
+    def _value(self, node: yaml.Node | None, key: Key, override: str | None) -> Any:
+        if node is None:
+            return {}
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, key, override) for item in node.value]
         if isinstance(node, yaml.MappingNode):

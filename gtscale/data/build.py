@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from gtscale.data import labels, limits
+from gtscale.data import checksums, labels, limits
 from gtscale.data.columns import Columns
 from gtscale.data.edges import EdgeCounts, looks_one_way, write_edges
 from gtscale.data.features import MADE_FROM, made_features, write_features
@@ -44,6 +44,8 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> di
     columns, is_sparse = write_features(features, config.standardize, where, folder, scratch)
 
     warnings = [*source.warnings, *columns.warnings(), *edge_columns.warnings()]
+    if not counts.given:
+        warnings.append(f"{where} holds no edges.")
     if origin.undirected is None and looks_one_way(folder):
         warnings.append(
             "The edges seem to run one way only, so a node sees just those that point at it. "
@@ -63,7 +65,9 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> di
     meaning = {"task": chosen.task, "classes": chosen.classes, "targets": chosen.targets}
     return {
         **meaning,
-        "fingerprint": _fingerprint(folder, meaning),
+        "fingerprint": hashlib.sha256(json.dumps(meaning).encode() + checksums.record(folder)).hexdigest()[
+            :32
+        ],
         "first_id": source.ids if isinstance(source.ids, int) else None,
         "warnings": warnings,
         "report": {
@@ -108,11 +112,3 @@ def _write_ids(ids: pa.Array, folder: Path, with_lots: bool) -> None:
                 spelled = ids[span].cast(pa.large_binary()).to_pylist()
                 digests = b"".join([hashlib.blake2s(id_, digest_size=8).digest() for id_ in spelled])
                 append(np.frombuffer(digests, "<u8"))
-
-
-def _fingerprint(folder: Path, meaning: dict[str, Any]) -> str:
-    digest = hashlib.sha256(json.dumps(meaning).encode())
-    for path in sorted(folder.glob("*.npy")):
-        with path.open("rb") as file:
-            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
-    return digest.hexdigest()[:32]

@@ -20,7 +20,7 @@ class Columns:
         self._largest = 0.0
         self._present = np.zeros(width, np.int64)
         self._mean = np.zeros(width)
-        self._squares = np.zeros(width)  # Summed squares of the distances from the mean.
+        self._squares: Array = np.zeros(width)  # Summed squares of the distances from the mean.
 
     @property
     def missing(self) -> int:

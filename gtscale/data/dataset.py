@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
+
+from gtscale.data import checksums
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -27,6 +30,7 @@ class Dataset:
     """
 
     name: str
+    folder: Path  # The store.
     offsets: NDArray[np.int64]  # [nodes + 1]
     sources: NDArray[np.int32]  # [edges]
     features: NDArray[np.float32] | csr_array  # [nodes, width]
@@ -65,6 +69,10 @@ class Dataset:
             return pa.array(np.arange(start, stop) + self._ids)
         offsets, text = map(pa.py_buffer, self._ids)
         return pa.LargeStringArray.from_buffers(self.num_nodes, offsets, text)[start:stop]
+
+    def verify(self, nodes: NDArray[np.int64]) -> None:
+        """Check these nodes' rows and incoming edges against the store's checksums, or raise `UserError`."""
+        checksums.verify(self.folder, nodes)
 
     def __repr__(self) -> str:
         return f"Dataset({self.name!r}, {self.num_nodes:,} nodes, {self.num_edges:,} edges, {self.task})"

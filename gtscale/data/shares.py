@@ -1,15 +1,85 @@
-"""The partition that a job's config asks for."""
+"""The partition that a job's config asks for. Those that take long to find are kept in the store."""
 
 from __future__ import annotations
 
+import logging
+import zlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from gtscale.data.dataset import Dataset
-from gtscale.data.partition import Partition, partition_nodes
+from gtscale.data.npy import mapped
+from gtscale.data.partition import NODE_WORK, Partition, assigned, partition_nodes
+from gtscale.data.source import Array
 
 if TYPE_CHECKING:
-    from gtscale.config.schema import ParallelConfig
+    from gtscale.config import ParallelConfig
+
+# Raise this when the file's layout changes, or when a method would divide the same graph in another way.
+FORMAT = 1
+
+_KEPT = ("locality", "metis")
 
 
 def partition_of(dataset: Dataset, parallel: ParallelConfig, ranks: int, head_groups: int) -> Partition:
-    return partition_nodes(dataset.offsets, dataset.sources, ranks, parallel.partition, head_groups)
+    """Every rank may call it at once: one finds the partition, and all map the same file."""
+    if parallel.assignment is not None:
+        from gtscale.data.assignment import read_assignment
+
+        return assigned(read_assignment(parallel.assignment, dataset, ranks), dataset.num_nodes, ranks)
+    find = partial(partition_nodes, dataset.offsets, dataset.sources, ranks, parallel.partition, head_groups)
+    if parallel.partition not in _KEPT:
+        return find()
+    name = f"v{FORMAT}-{parallel.partition}-ranks{ranks}-heads{head_groups}-work{NODE_WORK}.npy"
+    path = dataset.folder / "partitions" / name
+    return _read(path, ranks) or _find_once(find, path, ranks)
+
+
+def _find_once(find: Callable[[], Partition], path: Path, ranks: int) -> Partition:
+    from filelock import FileLock
+
+    found = None
+    try:
+        path.parent.mkdir(exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if kept := _read(path, ranks):
+                return kept
+            found = find()
+            _write(found, path)
+    except OSError as error:
+        logging.getLogger(__name__).warning(
+            f"The partition cannot be kept in {path.parent} ({error.strerror}), so every rank of every run "
+            "finds it again. Set data.store to a writable folder."
+        )
+        return found or find()
+    return _read(path, ranks) or found
+
+
+def _write(partition: Partition, path: Path) -> None:
+    """One int32 vector: a checksum of the rest, the bounds, then the order if there is one."""
+    order = np.zeros(0, np.int32) if partition.order is None else partition.order
+    values = np.concatenate(([0], partition.bounds, order), dtype=np.int32)
+    values[0] = _checksum(values)
+    unfinished = path.with_suffix(".partial.npy")
+    np.save(unfinished, values)
+    unfinished.replace(path)
+
+
+def _read(path: Path, ranks: int) -> Partition | None:
+    """None if the file is absent or damaged."""
+    try:
+        values = mapped(path)
+    except (OSError, ValueError, EOFError):
+        return None
+    if values[0] != _checksum(values):
+        return None
+    bounds, order = np.split(values[1:], [ranks + 1])
+    return Partition(bounds.tolist(), order if len(order) else None)
+
+
+def _checksum(values: Array) -> int:
+    return zlib.crc32(values[1:].data) >> 1

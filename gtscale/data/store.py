@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from gtscale.cache import cache_folder
-from gtscale.data import dataset, splits
+from gtscale.data import checksums, dataset, splits
 from gtscale.data.dataset import Dataset
 from gtscale.data.locate import Origin, locate
 from gtscale.data.npy import mapped
@@ -94,7 +94,7 @@ def _publish(origin: Origin, config: DataConfig, folder: Path) -> None:
         if not folder.name.endswith(_state(origin)):
             raise UserError(f"{origin.path} changed while it was being read. Run again once it is complete.")
         shutil.rmtree(scratch)
-        arrays = sorted(path.stem for path in partial.iterdir())
+        arrays = sorted(path.stem for path in partial.glob("*.npy"))
         (partial / _FACTS).write_text(json.dumps({"format": FORMAT, "arrays": arrays, **facts}, indent=1))
         for path in partial.iterdir():
             with path.open("rb") as file:
@@ -113,7 +113,7 @@ def _recipe(origin: Origin, config: DataConfig) -> str:
         origin.task,
         origin.featureless,
     ]
-    return _digest([FORMAT, dataset.SPARSE_ZEROS, source, options])
+    return _digest([FORMAT, checksums.BLOCK_BYTES, dataset.SPARSE_ZEROS, source, options])
 
 
 def _state(origin: Origin) -> str:
@@ -154,6 +154,7 @@ def _assemble(
         features = csr_array(parts, shape=(report["nodes"], report["features"]))
     return Dataset(
         name=origin.name,
+        folder=folder.absolute(),
         offsets=arrays["offsets"],
         sources=arrays["sources"],
         features=features,

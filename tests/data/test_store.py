@@ -3,7 +3,6 @@ import os
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,7 +79,7 @@ def test_a_killed_preparer_blocks_nobody_and_leaves_nothing(graph, start_prepare
     writer.wait()
     data = dataset(**graph)
     assert edge_list(data) == [(0, 1), (1, 2)]
-    assert folders(graph) == [Path(data.report.store)]
+    assert folders(graph) == [data.folder]
 
 
 def test_an_edit_is_noticed_even_with_the_same_size_and_time(tmp_path):
@@ -91,7 +90,7 @@ def test_an_edit_is_noticed_even_with_the_same_size_and_time(tmp_path):
     after = dataset(**graph)
     assert named_edges(after) == [("b", "a")]
     assert after.fingerprint != before.fingerprint
-    assert folders(graph) == [Path(after.report.store)]
+    assert folders(graph) == [after.folder]
     assert named_edges(before) == [("a", "b")]  # A job that is still running keeps its graph.
 
 
@@ -130,7 +129,7 @@ def test_other_options_and_formats_get_their_own_store(graph, monkeypatch):
 @pytest.mark.parametrize("file", ["sources.npy", "store.json"])
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, path.stat().st_size - 4)])
 def test_a_damaged_store_is_made_again(graph, file, damage):
-    damage(Path(dataset(**graph).report.store) / file)
+    damage(dataset(**graph).folder / file)
     assert edge_list(dataset(**graph)) == [(0, 1), (1, 2)]
 
 

@@ -218,3 +218,16 @@ def test_an_edge_list_without_a_header(tmp_path, text):
     assert named_edges(dataset(edges={"path": write(tmp_path / "e.txt", text), "header": False})) == [
         ("1", "2")
     ]
+
+
+@pytest.mark.parametrize(
+    ("files", "warning"),
+    [
+        ({"nodes": "id,x\n3,1\n7,2\nTotal,3\n", "features": "x"}, "the last row, 'Total', is a node"),
+        ({"nodes": "id,y\n3,\n7,\n", "label": "y"}, "there is no label in 'y'"),
+        ({"edges": "source,target\n"}, "e.csv holds no edges"),
+    ],
+)
+def test_a_likely_slip_is_pointed_out(tmp_path, files, warning):
+    (found,) = dataset(**tables(tmp_path, **files)).warnings
+    assert warning in found

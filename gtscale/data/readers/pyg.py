@@ -42,7 +42,7 @@ def save_pyg(data: Any, folder: str | Path) -> Path:
             f"{folder} already holds something other than a saved graph. Give a new or empty folder."
         )
 
-    fields = {name: getattr(data, name, None) for name in _FIELDS}
+    fields: dict[str, Any] = {name: getattr(data, name, None) for name in _FIELDS}
     if fields["edge_attr"] is None:
         fields["edge_attr"] = getattr(data, "edge_weight", None)
     manifest: dict[str, Any] = {"format": FORMAT}

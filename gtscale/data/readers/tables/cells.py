@@ -164,6 +164,20 @@ def find(batches: list[Batch], position: int) -> tuple[Batch, int]:
     raise IndexError(position)
 
 
+def distinct_ids(batches: list[Batch], name: str) -> pa.Array:
+    """A column of ids, none of which may repeat."""
+    ids = pa.concat_arrays([batch.ids(name) for batch in batches])
+    firsts = pc.dictionary_encode(ids).indices.to_numpy()  # Up to the first repeat, each id's own position.
+    if (repeats := firsts != np.arange(len(ids))).any():
+        position = int(repeats.argmax())
+        (batch, row), (earlier, earlier_row) = find(batches, position), find(batches, int(firsts[position]))
+        file = "" if earlier.path == batch.path else f" of {earlier.path}"
+        raise batch.error(
+            name, row, f"is also the id in row {earlier.rows[earlier_row]}{file}. Keep one row a node"
+        )
+    return ids
+
+
 def _is_text(cells: pa.Array) -> bool:
     return bool(pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
 

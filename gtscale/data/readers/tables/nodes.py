@@ -6,7 +6,7 @@ import pyarrow.compute as pc
 
 from gtscale.config import NodeTable
 from gtscale.data import limits
-from gtscale.data.readers.tables.cells import Batch, find
+from gtscale.data.readers.tables.cells import Batch, distinct_ids
 from gtscale.data.readers.tables.labels import read_labels
 from gtscale.data.readers.tables.numbers import MISSING
 from gtscale.data.readers.tables.table import Table
@@ -21,6 +21,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), TEST),
     **dict.fromkeys((*MISSING, "unused", "unlabelled", "unlabeled"), 0),
 }
+_FOOTERS = ("total", "totals", "grand total", "sum")
 
 
 def read(spec: NodeTable, task: str, unlabelled: tuple[str, ...]) -> Source:
@@ -38,10 +39,14 @@ def read(spec: NodeTable, task: str, unlabelled: tuple[str, ...]) -> Source:
 
     batches = list(table.batches(roles))
     limits.check_nodes(sum(map(len, batches)), str(spec.path))
-    ids = _distinct_ids(batches, id_column)
+    ids = distinct_ids(batches, id_column)
     graph = Source(len(ids), [], ids=ids)
     if label_columns:
         graph.labels = read_labels(batches, table.widths(label_columns), task, unlabelled, graph.warnings)
+        if np.isnan(graph.labels.values).all():
+            graph.warnings.append(f"{spec.path}: there is no label in {listing(label_columns, 4)}.")
+    if (last := ids[-1].as_py()).casefold().strip(":") in _FOOTERS:
+        graph.warnings.append(f"{spec.path}: the last row, {last!r}, is a node. Remove it if it is a sum.")
     if split_columns:
         graph.splits = np.stack(
             [np.concatenate([_flags(batch, name) for batch in batches]) for name in split_columns]
@@ -53,19 +58,6 @@ def read(spec: NodeTable, task: str, unlabelled: tuple[str, ...]) -> Source:
             f"{spec.path}: no column is a feature. To use {listing(unused, 4)}, set data.nodes.features."
         )
     return graph
-
-
-def _distinct_ids(batches: list[Batch], name: str) -> pa.Array:
-    ids = pa.concat_arrays([batch.ids(name) for batch in batches])
-    firsts = pc.dictionary_encode(ids).indices.to_numpy()  # Up to the first repeat, each id's own position.
-    if (repeats := firsts != np.arange(len(ids))).any():
-        position = int(repeats.argmax())
-        (batch, row), (earlier, earlier_row) = find(batches, position), find(batches, int(firsts[position]))
-        file = "" if earlier.path == batch.path else f" of {earlier.path}"
-        raise batch.error(
-            name, row, f"is also the id in row {earlier.rows[earlier_row]}{file}. Keep one row a node"
-        )
-    return ids
 
 
 def _flags(batch: Batch, name: str) -> Array:
