@@ -20,3 +20,8 @@ def plan_job(config: Config, dataset: Dataset, job: Job) -> Planned:
         parallel = config.parallel.model_copy(update={"strategy": "single" if job.ranks == 1 else "gp-ag"})
         config = config.model_copy(update={"parallel": parallel})
     return Planned(config, None, [], [])
+
+
+def memory_advice(config: Config, dataset: Dataset, job: Job) -> str:
+    """What to change after running out of memory. It calls no collective."""
+    return "Launch more ranks, or set parallel.recompute=true; `agp plan` says what fits."
