@@ -1,0 +1,27 @@
+#!/bin/bash
+# Run on each host:  launch/multi_host.sh HOSTS HEAD[:PORT] CONFIG [key=value ...]
+# HEAD is the address of one of the hosts. After a failure the ranks start again from the last checkpoint.
+# PYTHON names the interpreter, RANKS the ranks on this host (default: its GPUs), RESTARTS the tries (3).
+# torchrun reads any other option from PET_<OPTION>: PET_LOCAL_ADDR where this host's name does not resolve.
+set -euo pipefail
+
+if (($# < 3)); then
+    echo "usage: $0 HOSTS HEAD[:PORT] CONFIG [key=value ...]" >&2
+    exit 2
+fi
+hosts=$1 head=$2 python=${PYTHON:-python}
+shift 2
+
+# A mistake in the config or the data shows here, once, and no rank waits for a long conversion.
+"$python" -m gtscale prepare "$@"
+ranks=${RANKS:-$("$python" -c 'import torch; print(max(1, torch.cuda.device_count()))')}
+
+cpus=$(nproc)
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus > ranks ? cpus / ranks : 1))}
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 # Otherwise a restart meets the last attempt's keys.
+
+exec "$python" -m torch.distributed.run \
+    --nnodes="$hosts" --nproc-per-node="$ranks" --max-restarts="${RESTARTS:-3}" \
+    --rdzv-backend=c10d --rdzv-endpoint="$head" \
+    --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
+    -m gtscale train "$@"

@@ -1,0 +1,1 @@
+../gtscale/agp/train.sbatch
