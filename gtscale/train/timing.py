@@ -1,6 +1,6 @@
 """Where the time of a step went, on every rank."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -18,14 +18,20 @@ class StepCosts:
     sparse: list[float]
     blocked: list[float]  # in a transfer, or waiting for other ranks to reach it
     bytes_sent: list[float]
+    extras: list[list[float]]
 
     @property
     def computing(self) -> list[float]:
         return [total - blocked for total, blocked in zip(self.seconds, self.blocked, strict=True)]
 
 
-def timed(job: Job, step: Callable[[], T]) -> tuple[T, StepCosts]:
-    """Runs `step` on every rank. The clocks are read afterwards, which is when the host waits for a GPU."""
+def timed(
+    job: Job, step: Callable[[], T], extras: Callable[[T], Sequence[float]] = lambda _: ()
+) -> tuple[T, StepCosts]:
+    """Runs `step` on every rank. The clocks are read afterwards, which is when the host waits for a GPU.
+
+    What `extras` makes of the step's result is gathered from every rank in the same collective.
+    """
     collectives = job.collectives
     clocks = whole, *_ = Stopwatch(), sparse_work, collectives.blocked
     sent = collectives.bytes_sent
@@ -35,6 +41,6 @@ def timed(job: Job, step: Callable[[], T]) -> tuple[T, StepCosts]:
         result = step()
     for clock in clocks:
         clock.on = False
-    return result, StepCosts(
-        *job.from_each(*(clock.take() for clock in clocks), collectives.bytes_sent - sent)
-    )
+    own = *(clock.take() for clock in clocks), collectives.bytes_sent - sent, *extras(result)
+    seconds, sparse, blocked, bytes_sent, *others = job.from_each(*own)
+    return result, StepCosts(seconds, sparse, blocked, bytes_sent, others)
