@@ -57,6 +57,11 @@ def test_overrides_apply_in_order_and_merge(read):
     assert load_config(None, ["data.name=cora"]).data.name == "cora"
 
 
+def test_a_lone_table_path_merges_with_the_tables_other_keys(read):
+    edges = read("data:\n  edges: e.csv", "data.edges.features=w", "data.edges=f.csv").data.edges
+    assert (edges.path, edges.features) == (Path("f.csv"), ("w",))
+
+
 @pytest.mark.parametrize(
     ("text", "override", "left"),
     [

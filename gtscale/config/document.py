@@ -17,6 +17,8 @@ Key = tuple[str, ...]
 
 # The schema gives no types below this key, so YAML's own rules decide there.
 UNTYPED: Key = ("model", "args")
+# Here a lone value is short for `{path: value}`, so that it merges with the table's other keys.
+TABLES = (("data", "edges"), ("data", "nodes"))
 
 
 class _Loader(yaml.SafeLoader):
@@ -102,7 +104,7 @@ class Document:
             return self._mapping(node, key, override)
         if node.tag.endswith(":null") or key[: len(UNTYPED)] == UNTYPED:
             return _Loader("").construct_object(node)
-        return node.value
+        return {"path": node.value} if key in TABLES else node.value
 
     def _mapping(self, node: yaml.MappingNode, key: Key, override: str | None) -> dict[str, Any]:
         def place(name: yaml.Node) -> str:

@@ -11,7 +11,7 @@ from gtscale.config import TableFile
 from gtscale.data.dataset import Dataset
 from gtscale.data.readers.tables.cells import Batch, distinct_ids, find
 from gtscale.data.readers.tables.table import Table
-from gtscale.data.report import listing
+from gtscale.data.report import count, listing
 from gtscale.data.source import Array
 from gtscale.errors import UserError
 
@@ -76,8 +76,8 @@ def _row_of_each_node(batches: list[Batch], column: str, dataset: Dataset) -> Ar
     if rows.null_count:
         absent = ids.filter(rows.is_null())
         raise UserError(
-            f"{batches[0].path} gives no rank to {len(absent):,} of the nodes, such as {absent[0].as_py()!r}. "
-            "Add a row for each."
+            f"{batches[0].path} gives no rank to {count(len(absent), 'node')}, "
+            f"such as {absent[0].as_py()!r}. Add a row for each."
         )
     return rows.to_numpy()
 

@@ -75,6 +75,10 @@ def _prepare(origin: Origin, config: DataConfig, folder: Path, recipe: str) -> S
                 return found
             raise OSError("what was written cannot be read back")
     except OSError as error:
+        if error.filename in map(str, origin.files):
+            raise UserError(
+                f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
+            ) from None
         raise UserError(
             f"Cannot prepare {origin.name} in {folder.parent}: {error}. "
             "Set data.store to a writable folder with enough room."

@@ -115,7 +115,7 @@ def test_row_numbers_serve_as_ids(assign, tmp_path):
         ("p.txt", "0\n1\n0.5\n0\n", "p.txt, row 3, column '1': '0.5' is not one of"),
         ("p.csv", "id,rank\n", "gives 0 ranks"),
         ("p.csv", "id,rank\na,0\nb,0\nc,0\n7,0\n", "p.csv, row 5, column 'id': '7' is not an id"),
-        ("p.csv", "id,rank\na,0\nb,0\nc,0\n", "no rank to 1 of the nodes, such as '007'"),
+        ("p.csv", "id,rank\na,0\nb,0\nc,0\n", "no rank to 1 node, such as '007'"),
         ("p.csv", "id,rank\na,0\na,1\n", "row 3, column 'id': 'a' is also the id in row 2"),
         ("p.csv", "x,y,z\na,0,0\n", "Name two of them id and rank"),
     ],

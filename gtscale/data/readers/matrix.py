@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def read(origin: Origin, config: DataConfig, scratch: Path) -> Source:
     try:
         _side(scipy.io.mminfo(origin.path)[:2], origin.path)
-        matrix = sparse.coo_array(scipy.io.mmread(origin.path, spmatrix=False))
+        matrix = sparse.coo_array(scipy.io.mmread(origin.path))
     except UserError:
         raise
     except (ValueError, OverflowError) as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,7 +17,7 @@ from gtscale.data.readers.tables import nodes as node_table
 from gtscale.data.readers.tables.cells import Batch, find
 from gtscale.data.readers.tables.table import Table
 from gtscale.data.report import listing
-from gtscale.data.source import Edges, Source
+from gtscale.data.source import Array, Edges, Source, spans
 from gtscale.errors import UserError
 
 if TYPE_CHECKING:
@@ -64,20 +65,6 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> Source:
     return graph
 
 
-def _groups(batches: Iterator[Batch], least: int) -> Iterator[list[Batch]]:
-    """Runs of batches; each but the last has `least` rows or more."""
-    group: list[Batch] = []
-    rows = 0
-    for batch in batches:
-        group.append(batch)
-        rows += len(batch)
-        if rows >= least:
-            yield group
-            group, rows = [], 0
-    if group:
-        yield group
-
-
 def _ids_in(table: Table, ends: list[str]) -> pa.Array:
     """Every id that an edge names. Shorter ones come first, which puts numbers in their natural order."""
     found, unchecked = [pa.array([], pa.large_string())], 0
@@ -94,15 +81,32 @@ def _ids_in(table: Table, ends: list[str]) -> pa.Array:
 def _edges(
     table: Table, ends: list[str], widths: dict[str, int], ids: pa.Array, nodes: Path
 ) -> Iterator[Edges]:
-    # Each look-up first hashes all the ids. Giving it at least as many rows keeps the time linear.
-    for group in _groups(table.batches([*ends, *widths]), max(source.CHUNK // 4, len(ids))):
+    group: list[Batch] = []
+    features: list[Array] = []
+
+    def look_up() -> Iterator[Edges]:
         numbers = pc.index_in(pa.chunked_array([batch.ids(end) for end in ends for batch in group]), ids)
         if numbers.null_count:
             raise _unknown_id(group, ends, numbers, nodes)
         sources, targets = np.split(numbers.to_numpy(), 2)
-        features = np.concatenate([batch.features(widths) for batch in group]) if widths else None
-        group.clear()  # The text is the larger part, and is done with.
-        yield Edges(sources, targets, features)
+        values = np.concatenate(features) if widths else None
+        group.clear()
+        features.clear()
+        for span in spans(len(sources), sum(widths.values()) // 4):
+            yield Edges(sources[span], targets[span], None if values is None else values[span])
+
+    rows = 0
+    for batch in table.batches([*ends, *widths]):
+        if widths:
+            features.append(batch.features(widths))
+        group.append(replace(batch, columns={end: batch.columns[end] for end in ends}))
+        rows += len(batch)
+        # Each look-up first hashes all the ids. Giving it at least as many rows keeps the time linear.
+        if rows >= max(len(ids), source.CHUNK // max(4, sum(widths.values()))):
+            yield from look_up()
+            rows = 0
+    if group:
+        yield from look_up()
 
 
 def _unknown_id(group: list[Batch], ends: list[str], numbers: pa.ChunkedArray, nodes: Path) -> UserError:
