@@ -37,7 +37,11 @@ class Labels:
 def from_array(values: Array, nodes: int, task: str, unlabelled: tuple[str, ...], where: str) -> Labels:
     """Labels as PyG and OGB hold them: NaN, and negative numbers beside class 0, are unlabelled."""
     if values.dtype.kind in "US" and values.shape in ((nodes,), (nodes, 1)):
-        text = values.ravel().astype(str)
+        text = (
+            np.char.decode(values.ravel(), errors="backslashreplace")
+            if values.dtype.kind == "S"
+            else values.ravel()
+        )
         known = ~np.isin(text, ["", *unlabelled])
         classes, codes = np.unique(text[known], return_inverse=True)
         column = np.full(nodes, np.nan)

@@ -25,6 +25,7 @@ def from_cells(tmp_path, cells, **keys):
         (from_array, [10, 9, 99], {"unlabelled": "99"}, "binary", ["9", "10"], [1, 0, NAN]),
         (from_array, [True, False], {}, "binary", ["False", "True"], [1, 0]),
         (from_array, ["b", "", "a"], {}, "binary", ["a", "b"], [1, NAN, 0]),
+        (from_array, ["é".encode(), b"a"], {}, "binary", ["a", "é"], [1, 0]),
         (from_array, [0, 1], {"task": "multiclass"}, "multiclass", ["0", "1"], [0, 1]),
         (from_array, [0, -1, 3], {"task": "regression"}, "regression", [], [0, -1, 3]),
         (from_array, [0.5, -1, 0], {}, "regression", [], [0.5, -1, 0]),
