@@ -15,6 +15,9 @@ shift 2
 # A mistake in the config or the data shows here, once, and no rank waits for a long conversion.
 "$python" -m gtscale prepare "$@"
 ranks=${RANKS:-$("$python" -c 'import torch; print(max(1, torch.cuda.device_count()))')}
+# torchrun finds the head by its name alone, and waits in vain if HEAD is another address of that host.
+is_head=1
+"$python" -c 'import socket, sys; socket.create_server((sys.argv[1], 0))' "${head%:*}" 2>/dev/null || is_head=0
 
 cpus=$(nproc)
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus > ranks ? cpus / ranks : 1))}
@@ -22,6 +25,6 @@ export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 # Otherwise a restart meets the last
 
 exec "$python" -m torch.distributed.run \
     --nnodes="$hosts" --nproc-per-node="$ranks" --max-restarts="${RESTARTS:-3}" \
-    --rdzv-backend=c10d --rdzv-endpoint="$head" \
+    --rdzv-backend=c10d --rdzv-endpoint="$head" --rdzv-conf="is_host=$is_head" \
     --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1 \
     -m gtscale train "$@"

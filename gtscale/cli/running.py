@@ -1,13 +1,15 @@
-"""How a command starts, and how it ends on a user's mistake."""
+"""How a command starts, and how it ends on a user's mistake, a signal or a failed rank."""
 
 import os
 import sys
 import warnings
-from hashlib import sha256
 
 import typer
 
 from gtscale.errors import UserError
+from gtscale.kernels.buffers import reuse_buffers
+from gtscale.train import launcher
+from gtscale.train.stopping import Stopped
 
 
 def new_app(help: str) -> typer.Typer:
@@ -16,22 +18,30 @@ def new_app(help: str) -> typer.Typer:
 
 def run(app: typer.Typer, name: str) -> None:
     """A `UserError` is one message, from one rank, and exit status 2."""
+    reuse_buffers()
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    if launcher.is_launched():
+        _run_as_rank(app, name)
+        return
     try:
         app(prog_name=name)
     except UserError as error:
-        _print_once(f"error: {error}")
-        sys.exit(2)
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(launcher.MISTAKE)
+    except Stopped as stop:
+        print(stop, file=sys.stderr)
+        sys.exit(stop.status)
 
 
-def _print_once(message: str) -> None:
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        print(message, file=sys.stderr, flush=True)
-        return
-    from gtscale.train.job import job_store
+def _run_as_rank(app: typer.Typer, name: str) -> None:
+    if launcher.repeats_a_mistake():
+        launcher.record_exit(launcher.MISTAKE, first_cause=True)
+        sys.exit(launcher.MISTAKE)
+    # Otherwise each surviving rank buries the first cause under a C++ stack trace.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    try:
+        app(prog_name=name)
+    except (Exception, Stopped) as error:
+        from gtscale.train.watch import fail
 
-    store, key = job_store(), f"errors/{sha256(message.encode()).hexdigest()}"
-    if store.add(key, 1) == 1:
-        print(message, file=sys.stderr, flush=True)
-        store.set(f"{key}/printed", "")
-    store.wait([f"{key}/printed"])  # torchrun kills every rank as soon as one has exited.
+        fail(error)

@@ -41,6 +41,8 @@ class TrainConfig(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     eval_every: int = Field(default=5, ge=1)
     checkpoint_every: int = Field(default=50, ge=1)
+    tensorboard: bool = False
+    trace: bool = False
 
 
 class ParallelConfig(Section):
@@ -56,6 +58,7 @@ class ParallelConfig(Section):
     features: Literal["device", "host"] = "device"
     feature_cache_gb: float | None = Field(default=None, ge=0)
     cluster: str | None = None
+    timeout: float = Field(default=600.0, ge=3, le=1e6)
 
 
 class Config(Section):

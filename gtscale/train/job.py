@@ -1,24 +1,35 @@
 """This process's place in the job that torchrun launched: its rank, its device and its process group."""
 
+import json
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from gtscale.config import Config
 from gtscale.errors import UserError
 from gtscale.parallel.collectives import Collectives, connect
+from gtscale.train.board import open_store
+from gtscale.train.launcher import is_launched, launched_rank, launched_ranks
+from gtscale.train.stopping import Pulse, noting_signals
+from gtscale.train.watch import Watch
+
+# The process group gives up this much later than the watch, which can say who is to blame.
+_BACKSTOP_SECONDS = 30
 
 
 @dataclass(frozen=True)
 class Job:
     collectives: Collectives
     device: torch.device
+    pulse: Pulse = field(default_factory=Pulse, compare=False)
 
     @property
     def rank(self) -> int:
@@ -38,39 +49,69 @@ class Job:
         row = torch.tensor([values], dtype=torch.float64, device=self.device)
         return self.collectives.concatenate(row, [1] * self.ranks).T.tolist()
 
+    def json_from_each(self, value: Any) -> list[Any]:
+        """What every rank passed, as JSON would give it back."""
+        text = json.dumps(value).encode()
+        sizes = [int(size) for size in self.from_each(len(text))[0]]
+        texts = self.collectives.concatenate(self._tensor(text), sizes).cpu().split(sizes)
+        return [json.loads(piece.numpy().tobytes()) for piece in texts]
 
-def launched_ranks() -> int:
-    return int(os.environ.get("WORLD_SIZE", 1))
+    def from_leader(self, content: bytes) -> bytes:
+        """What the leading rank passed."""
+        if self.ranks == 1:
+            return content
+        size = int(self.from_each(len(content))[0][0])
+        shared = self._tensor(content if self.leads else bytes(size))
+        return self.collectives.all_reduce(shared).cpu().numpy().tobytes() if size else b""
 
+    def meet(self) -> None:
+        """Returns once every rank has called it."""
+        self.from_each(0)
 
-@cache
-def job_store() -> dist.Store:
-    """torchrun's key-value store. It outlives a restart, so each attempt gets keys of its own."""
-    store, _, _ = next(dist.rendezvous("env://"))
-    return dist.PrefixStore(f"gtscale/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    def _tensor(self, content: bytes) -> torch.Tensor:
+        return torch.tensor(np.frombuffer(content, np.uint8), device=self.device)
 
 
 @contextmanager
 def join(config: Config) -> Iterator[Job]:
+    """It also takes SIGTERM, SIGUSR1 and Ctrl-C, and ends this process if another rank fails."""
     device, backend = choose_device(config)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    pulse = Pulse()
+    with noting_signals(pulse, watched=is_launched()):
+        if not is_launched():
+            yield Job(Collectives(), device, pulse)
+            return
+        watch = Watch(pulse, config.parallel.timeout)
+        watch.start()
+        job = Job(connect(_process_group(config, device, backend), device), device, pulse)
+        yield job
+        # None of this after an error: it would wait for ranks that are not coming.
+        job.meet()
+        watch.close()
+        job.meet()  # Only now may a rank exit without being taken for dead.
+        if job.ranks > 1:
+            dist.destroy_process_group()
+
+
+def _process_group(config: Config, device: torch.device, backend: str) -> dist.ProcessGroup | None:
     if launched_ranks() == 1:
-        yield Job(Collectives(), device)
-        return
+        return None
+    seconds = config.parallel.timeout + _BACKSTOP_SECONDS
     dist.init_process_group(
         backend,
-        store=job_store(),
-        rank=int(os.environ["RANK"]),
+        store=open_store(seconds),
+        rank=launched_rank(),
         world_size=launched_ranks(),
+        timeout=timedelta(seconds=seconds),
         device_id=device if backend == "nccl" else None,
     )
-    yield Job(connect(dist.group.WORLD, device), device)
-    dist.destroy_process_group()  # Not after an error: it would wait for ranks that are not coming.
+    return dist.group.WORLD
 
 
 def choose_device(config: Config) -> tuple[torch.device, str]:
-    """This rank's device, and the backend of the process group. NCCL needs a GPU of its own for every rank."""
+    """This rank's device, and the process group's backend. NCCL needs a GPU of its own for every rank."""
     local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     gpus = 0 if config.train.device == "cpu" else torch.cuda.device_count()
     if config.train.device == "cuda" and not gpus:

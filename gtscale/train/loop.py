@@ -1,10 +1,7 @@
-"""A whole run: set-up, epochs, early stopping and the summary."""
+"""A whole run: set-up, resumption, the epochs and the summary."""
 
-import math
-import statistics
-from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import torch
@@ -13,123 +10,167 @@ from gtscale import data
 from gtscale.config import Config
 from gtscale.errors import UserError
 from gtscale.kernels.dispatch import backend_for
-from gtscale.train.balance import Balancer
+from gtscale.train import guards, recorders, resume
+from gtscale.train.checkpoint import Checkpoint, State, under
+from gtscale.train.epochs import Epochs
 from gtscale.train.job import Job
 from gtscale.train.memory import PeakMemory
-from gtscale.train.planning import plan_job
+from gtscale.train.planning import Planned, memory_advice, plan_job
 from gtscale.train.progress import Display, score
 from gtscale.train.run_folder import RunFolder, default_folder
-from gtscale.train.timing import timed
 from gtscale.train.trainer import Trainer
 
 
-@dataclass
-class Best:
-    """The evaluation with the best validation score; the latest one, when there is no such score."""
-
-    epoch: int = 0
-    val: float | None = None
-    test: float | None = None
-
-    def is_beaten_by(self, val: float | None, higher_is_better: bool) -> bool:
-        return self.val is None or (
-            val is not None and (val > self.val if higher_is_better else val < self.val)
-        )
-
-
 def train(config: Config, job: Job) -> dict[str, Any]:
-    """Every rank calls it, and gets the summary."""
-    memory, backend = PeakMemory(job.device), backend_for(job.device, torch.float32)
+    """Every rank calls it, and gets the summary. It goes on from the run's last checkpoint, if any."""
+    memory = PeakMemory(job.device)
     dataset = data.load(config.data)
     if not dataset.train.any():
         raise UserError(
             f"{dataset.name} has no labelled training node: give labels, or data.labels=random for timing"
         )
-    config = config.model_copy(update={"output": config.output or default_folder(config, dataset.name)})
-    planned = plan_job(config, dataset, job)
-    memory.restart()
+    output = config.output or default_folder(config, dataset.name)
+    config = config.model_copy(update={"output": output})
+    described = guards.describe(config, dataset)
+    guards.require_agreement(job, described)
 
-    with closing(Display(job.leads)) as display:
-        kernels = " ".join(filter(None, [backend.name, getattr(backend, "variant", None)]))
-        display.say(
-            f"graph {dataset.name} ({dataset.num_nodes:,} nodes, {dataset.num_edges:,} edges) | "
-            f"strategy {planned.config.parallel.strategy} on {job.ranks} rank{'s' * (job.ranks > 1)} | "
-            f"device {job.device.type} | backend {kernels}, {config.model.kernel}, {config.train.precision}"
-        )
-        for note in planned.notes:
-            display.say(note)
-        for warning in planned.warnings + dataset.warnings:
-            display.warn(warning)
-        trainer = Trainer(planned.config, dataset, job)
-        for warning in _undefined_metrics(trainer, dataset):
-            display.warn(warning)
+    with ExitStack() as stack:
+        display = stack.enter_context(closing(Display(job.leads)))
+        folder = stack.enter_context(closing(RunFolder(output, display.warn))) if job.leads else None
+        start = resume.starting_point(config, described, folder, job)
+        if resume.is_finished(start.state, config):
+            display.say(
+                f"{output} already finished at epoch {start.state.epoch}: raise "
+                f"train.{'epochs' if start.state.epoch == config.train.epochs else 'patience'} to go on, "
+                "or set output=FOLDER for a new run"
+            )
+            if folder is not None:
+                folder.rewind(start)
+            summary = start.state.summary
+        else:
+            planned = plan_job(resume.with_earlier_layout(config, described, start.state, job), dataset, job)
+            _introduce(planned, dataset, job, display)
+            _say_resumed(start.state, described, display)
+            memory.restart()
+            with _advice_on_memory(planned.config, dataset, job):
+                partition = guards.checked_partition(planned.config, dataset, job)
+                trainer = Trainer(planned.config, dataset, job, partition)
+                epochs = _take_over(trainer, start, config, described, folder, display, memory)
+                summary = _finish(epochs, planned, dataset, folder, display)
 
-        assert config.output is not None
-        folder = RunFolder(config.output, config) if job.leads else None
-        best, records = _run_epochs(trainer, dataset, folder, display)
-        summary = {
-            "metric": trainer.task.metric,
-            "higher_is_better": trainer.task.higher_is_better,
-            "best_epoch": best.epoch,
-            "val": best.val,
-            "test": best.test,
-            "epochs": records[-1]["epoch"],
-            "graph": dataset.name,
-            "nodes": dataset.num_nodes,
-            "edges": dataset.num_edges,
-            "strategy": planned.config.parallel.strategy,
-            "ranks": job.ranks,
-            "backend": backend.name,
-            "step_seconds": statistics.median(record["step_seconds"] for record in records),
-            "peak_memory_bytes": int(max(job.from_each(memory.bytes())[0])),
-            "bytes_sent": records[-1]["bytes_sent"],
-            "predicted": planned.predicted,
-        }
-        if folder is not None:
-            folder.save_summary(summary)
+        assert summary is not None
         display.close()
         display.say(
-            f"best epoch {best.epoch}: {trainer.task.metric} val {score(best.val)}, test {score(best.test)} | "
-            f"{summary['step_seconds']:.3f} s/step | saved in {config.output}"
+            f"best epoch {summary['best_epoch']}: {summary['metric']} val {score(summary['val'])}, "
+            f"test {score(summary['test'])} | {summary['step_seconds']:.3f} s/step | saved in {output}"
         )
+    job.pulse.epoch = None
     return summary
 
 
-def _run_epochs(
-    trainer: Trainer, dataset: data.Dataset, folder: RunFolder | None, display: Display
-) -> tuple[Best, list[dict[str, Any]]]:
-    settings, job = trainer.config.train, trainer.job
-    balancer = Balancer(trainer, dataset) if trainer.config.parallel.rebalance else None
-    best, records = Best(), []
-    for epoch in range(1, settings.epochs + 1):
-        step, costs = timed(job, partial(trainer.step, epoch))
-        record: dict[str, Any] = {
-            "epoch": epoch,
-            "loss": step.loss.item(),
-            "grad_norm": step.grad_norm.item(),
-            "step_seconds": max(costs.seconds),
-            "bytes_sent": int(sum(costs.bytes_sent)),
-        }
-        if not math.isfinite(record["grad_norm"]):
-            raise UserError(
-                f"the gradient is not finite in epoch {epoch}: lower train.lr, or check the features"
-            )
-        if epoch % settings.eval_every == 0 or epoch == settings.epochs:
-            record |= trainer.evaluate()
-            if best.is_beaten_by(record["val"], trainer.task.higher_is_better):
-                best = Best(epoch, record["val"], record["test"])
-                if folder is not None:
-                    folder.save_best(trainer.model, epoch, dataset.fingerprint)
-        records.append(record)
+def _introduce(planned: Planned, dataset: data.Dataset, job: Job, display: Display) -> None:
+    config, backend = planned.config, backend_for(job.device, torch.float32)
+    kernels = " ".join(filter(None, [backend.name, getattr(backend, "variant", None)]))
+    display.say(
+        f"graph {dataset.name} ({dataset.num_nodes:,} nodes, {dataset.num_edges:,} edges) | "
+        f"strategy {config.parallel.strategy} on {job.ranks} rank{'s' * (job.ranks > 1)} | "
+        f"device {job.device.type} | backend {kernels}, {config.model.kernel}, {config.train.precision}"
+    )
+    for note in planned.notes:
+        display.say(note)
+    for warning in planned.warnings + dataset.warnings:
+        display.warn(warning)
+
+
+def _say_resumed(state: State, described: guards.Description, display: Display) -> None:
+    if not state.epoch:
+        return
+    changed = guards.differences(described, state.job)
+    display.say("; ".join([f"resuming after epoch {state.epoch}", *changed.values()]))
+    if "train.epochs" in changed and described["train.schedule"] == "cosine":
+        display.warn("the cosine schedule now spans the new train.epochs, so the learning rate jumps")
+
+
+def _take_over(
+    trainer: Trainer,
+    start: Checkpoint,
+    config: Config,
+    described: guards.Description,
+    folder: RunFolder | None,
+    display: Display,
+    memory: PeakMemory,
+) -> Epochs:
+    """Loads the checkpoint, and only then changes the folder."""
+    layout = trainer.config.parallel.model_dump(mode="json")
+    now = {"job": described, "ranks": trainer.job.ranks, "layout": layout, "summary": None}
+    state = start.state.model_copy(update=now)
+    if state.epoch:
+        trainer.load(start.tensors)
+    if folder is not None:
+        folder.rewind(Checkpoint(state, start.tensors))
+        if not state.epoch:  # It says which job the folder belongs to.
+            folder.save_checkpoint(Checkpoint(state, {}))
+        folder.save_config(config)
+    best_weights = {} if folder is None else under("best/", start.tensors)
+    start.tensors.clear()
+    return Epochs(trainer, state, best_weights, folder, display, memory)
+
+
+def _finish(
+    epochs: Epochs, planned: Planned, dataset: data.Dataset, folder: RunFolder | None, display: Display
+) -> dict[str, Any]:
+    trainer, state, job, config = epochs.trainer, epochs.state, epochs.job, planned.config
+    for warning in _undefined_metrics(trainer, dataset):
+        display.warn(warning)
+    with ExitStack() as stack:
+        assert config.output is not None
+        sinks: list[recorders.Recorder] = []
         if folder is not None:
-            folder.log(record)
-        display.epoch(record, settings.epochs)
-        if "val" in record and settings.patience is not None and epoch - best.epoch >= settings.patience:
-            display.say(f"stopping early: no better validation score since epoch {best.epoch}")
-            break
-        if balancer is not None and balancer.observe(costs, settings.epochs - epoch):
-            display.say(f"rebalanced: the ranks now hold {trainer.data.partition.counts} nodes")
-    return best, records
+            sinks.append(folder.log)
+            if config.train.tensorboard:
+                sinks.append(stack.enter_context(recorders.tensorboard(folder, state.epoch + 1)))
+        if config.train.trace:
+            left = config.train.epochs - state.epoch
+            sinks.append(stack.enter_context(recorders.trace(config.output, job, left)))
+        epochs.run(dataset, sinks)
+
+    state.summary = {
+        "metric": trainer.task.metric,
+        "higher_is_better": trainer.task.higher_is_better,
+        "best_epoch": state.best.epoch,
+        "val": state.best.val,
+        "test": state.best.test,
+        "epochs": state.epoch,
+        "graph": dataset.name,
+        "nodes": dataset.num_nodes,
+        "edges": dataset.num_edges,
+        "strategy": config.parallel.strategy,
+        "ranks": job.ranks,
+        "backend": backend_for(job.device, torch.float32).name,
+        **epochs.measured(),
+        "predicted": planned.predicted,
+    }
+    epochs.save()
+    if folder is not None:
+        folder.save_summary(state.summary)
+    return state.summary
+
+
+@contextmanager
+def _advice_on_memory(config: Config, dataset: data.Dataset, job: Job) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        # torch's CPU allocator raises a plain RuntimeError.
+        on_host = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+        if not on_host and not isinstance(error, torch.OutOfMemoryError):
+            raise
+        when = "during set-up" if job.pulse.epoch is None else f"in epoch {job.pulse.epoch}"
+        raise UserError(
+            f"rank {job.rank} ran out of {'host' if on_host else 'GPU'} memory {when}. "
+            f"{memory_advice(config, dataset, job)} "
+            f"With output={config.output}, the run goes on from its last checkpoint."
+        ) from error
 
 
 def _undefined_metrics(trainer: Trainer, dataset: data.Dataset) -> list[str]:

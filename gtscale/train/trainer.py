@@ -9,9 +9,12 @@ from torch import Tensor
 from gtscale.config import Config
 from gtscale.config.schema import TrainConfig
 from gtscale.data import Dataset
+from gtscale.data.partition import Partition
+from gtscale.errors import UserError
 from gtscale.nn.randomness import make_key, set_step
 from gtscale.parallel.replicas import sync_gradients, sync_parameters
 from gtscale.parallel.shard import Shard
+from gtscale.train.checkpoint import Tensors, snapshot, under
 from gtscale.train.job import Job
 from gtscale.train.models import build_model
 from gtscale.train.rank_data import load_rank_data
@@ -19,20 +22,23 @@ from gtscale.train.tasks import task_of
 
 
 class Step(NamedTuple):
-    """Scalars on the device, the same on every rank."""
+    """Scalars on the device. The first two are the same on every rank."""
 
     loss: Tensor
-    grad_norm: Tensor  # before clipping
+    grad_norm: Tensor  # before clipping; if it is not finite, the step has changed no weight
+    own_grad_norm: Tensor  # of this rank's share, before the sum over ranks
 
 
 class Trainer:
     """Every rank must make the same calls."""
 
-    def __init__(self, config: Config, dataset: Dataset, job: Job) -> None:
+    def __init__(
+        self, config: Config, dataset: Dataset, job: Job, partition: Partition | None = None
+    ) -> None:
         self.config, self.job = config, job
         self.task = task_of(dataset, job.device)
         self.model = build_model(config, dataset).to(job.device)
-        self.data = load_rank_data(config, dataset, job)
+        self.data = load_rank_data(config, dataset, job, partition)
         sync_parameters(self.model, self.data.part)
         self.optimizer = torch.optim.AdamW(
             self.model.parameters(), config.train.lr, weight_decay=config.train.weight_decay, fused=True
@@ -41,21 +47,28 @@ class Trainer:
     def step(self, epoch: int) -> Step:
         """One update on the whole graph. Nothing in it waits for the device."""
         loss = self.backward(epoch)
-        sync_gradients(self.model, self.data.part)
-        train = self.config.train
-        grad_norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), train.clip or math.inf)
+        train, parameters = self.config.train, list(self.model.parameters())
+        grad_norm = own_grad_norm = _gradient_norm(parameters)
+        if self.job.ranks > 1:
+            sync_gradients(self.model, self.data.part)
+            grad_norm = _gradient_norm(parameters)
+        if train.clip:
+            torch.nn.utils.clip_grads_with_norm_(parameters, train.clip, grad_norm)
+        # The fused optimiser skips its update on this flag, on the device, as it does for a GradScaler.
+        self.optimizer.found_inf = (~grad_norm.isfinite()).float()  # type: ignore[attr-defined]
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(train, epoch)
         self.optimizer.step()
         if self.config.parallel.cpu_ranks:  # A CPU and a GPU round the update differently.
             sync_parameters(self.model, self.data.part)
-        return Step(loss, grad_norm)
+        return Step(loss, grad_norm, own_grad_norm)
 
     def backward(self, epoch: int) -> Tensor:
         """Leaves this rank's share of the gradients, and returns the loss over all ranks."""
         train, part, split = self.config.train, self.data.part, self.data.splits["train"]
         self.model.train().zero_grad()
         set_step(self.model, epoch, train.seed)
+        self._seed_torch(epoch)
         if train.edge_dropout:
             part = part.dropping_edges(train.edge_dropout, make_key(train.seed, epoch, "edges"))
         losses = self.task.losses(self.outputs(part).index_select(0, split.rows), split.labels)
@@ -87,6 +100,36 @@ class Trainer:
             )
             results[name] = self.task.measure(evidence, labels)
         return results
+
+    def tensors(self) -> Tensors:
+        """The weights and the optimiser's state, on the host."""
+        found = snapshot(self.model.state_dict(), "model/")
+        for name, parameter in self.model.named_parameters():
+            found |= snapshot(self.optimizer.state.get(parameter, {}), f"optimizer/{name}/")
+        return found
+
+    def load(self, tensors: Tensors) -> None:
+        try:
+            self.model.load_state_dict(under("model/", tensors))
+        except RuntimeError as error:  # The code of a user's model has changed.
+            raise UserError(
+                f"the checkpoint in {self.config.output} is of another model: restore that one, or set "
+                f"output=FOLDER for a new run. {error}"
+            ) from error
+        moments = (under(f"optimizer/{name}/", tensors) for name, _ in self.model.named_parameters())
+        state = {place: found for place, found in enumerate(moments) if found}
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+
+    def _seed_torch(self, epoch: int) -> None:
+        """A user's model may draw from torch's generators. Seeded for each step, they need no checkpoint."""
+        seed, device = hash((self.config.train.seed, epoch, self.job.rank)) % 2**63, self.job.device
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+
+def _gradient_norm(parameters: list[torch.nn.Parameter]) -> Tensor:
+    return torch.nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
 
 
 def learning_rate(train: TrainConfig, epoch: int) -> float:

@@ -1,0 +1,154 @@
+"""A notice board in the job's key-value store: each rank's signs of life, and why the job ends.
+
+A call to the store can block for minutes when a link is cut, so one thread makes them all and nobody
+waits for it long.
+"""
+
+import json
+import os
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from datetime import timedelta
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from gtscale.train.launcher import launched_rank
+from gtscale.train.stopping import Pulse
+
+T = TypeVar("T")
+TICK = 0.5  # seconds between two signs of life
+_WAITING_IN = ("parallel/collectives.py", "kernels/clock.py", "train/job.py")
+
+
+class Status(NamedTuple):
+    rank: int
+    beat: int
+    host: str
+    pid: int
+    parent: int
+    epoch: int | None
+    place: str  # where the main thread is
+    waiting: bool  # for other ranks, or for its GPU
+
+
+class Cause(NamedTuple):
+    message: str
+    status: int  # for every rank to exit with
+    culprit: int | None  # a rank
+    reporter: int  # the rank that prints the message
+
+
+class NoAnswerError(Exception):
+    pass
+
+
+def store_host() -> int | None:
+    """Rank 0, unless torchrun shares its own store, which outlives a restart."""
+    return None if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" else 0
+
+
+def open_store(seconds: float) -> dist.Store:
+    """A new connection. Hosts count restarts apart, so only a store that outlives one gets the count."""
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    serves, timeout = store_host() == launched_rank(), timedelta(seconds=seconds)
+    store = dist.TCPStore(address, port, is_master=serves, timeout=timeout, multi_tenant=True)
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT") if store_host() is None else 0
+    return dist.PrefixStore(f"gtscale/{attempt}", store)
+
+
+class Board:
+    """Each method raises `NoAnswerError` when the store is slow or gone."""
+
+    def __init__(self, pulse: Pulse, connect_seconds: float) -> None:
+        self.connected = self.broken = False
+        self._pulse = pulse
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[dist.Store], Any]] | None] = SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, args=(connect_seconds,), daemon=True)
+        self._thread.start()
+
+    def statuses(self, ranks: Iterable[int]) -> dict[int, Status]:
+        """Of those ranks that have posted one."""
+
+        def read(store: dist.Store) -> dict[int, Status]:
+            found = {rank: _get(store, f"status/{rank}") for rank in ranks}
+            return {rank: Status(*fields) for rank, fields in found.items() if fields}
+
+        return self._ask(read)
+
+    def cause(self) -> Cause | None:
+        fields = self._ask(lambda store: _get(store, "cause"))
+        return fields and Cause(*fields)
+
+    def propose(self, cause: Cause) -> Cause:
+        """The first cause that any rank proposed."""
+
+        def vote(store: dist.Store) -> bytes:
+            first = store.compare_set("cause", "", json.dumps(cause))
+            store.add("informed", 1)
+            return first
+
+        return Cause(*json.loads(self._ask(vote, 2 if self.connected else 20)))
+
+    def informed(self) -> int:
+        """How many ranks know the cause."""
+        return self._ask(lambda store: store.add("informed", 0))
+
+    def close(self) -> None:
+        self._calls.put(None)
+        self._thread.join(5)
+
+    def _ask(self, call: Callable[[dist.Store], T], seconds: float = 2) -> T:
+        answer: Future[T] = Future()
+        self._calls.put((answer, call))
+        try:
+            return answer.result(0 if self.broken else seconds)
+        except TimeoutError:
+            answer.cancel()
+            raise NoAnswerError from None
+
+    def _serve(self, connect_seconds: float) -> None:
+        beat, due = 0, 0.0
+        try:
+            store = self._store = open_store(connect_seconds)  # Kept: on rank 0 it is the server.
+            self.connected = True
+            while True:
+                if time.monotonic() >= due:
+                    beat, due = beat + 1, time.monotonic() + TICK
+                    store.set(f"status/{launched_rank()}", json.dumps(self._status(beat)))
+                try:
+                    asked = self._calls.get(timeout=max(0, due - time.monotonic()))
+                except Empty:
+                    continue
+                if asked is None:
+                    return
+                if asked[0].set_running_or_notify_cancel():
+                    asked[0].set_result(asked[1](store))
+        except RuntimeError:  # torch's errors of the store and the network
+            self.broken = True
+
+    def _status(self, beat: int) -> Status:
+        frame = sys._current_frames().get(threading.main_thread().ident or 0)
+        stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(frame)]
+        code, line = stack[0]
+        return Status(
+            launched_rank(),
+            beat,
+            socket.gethostname(),
+            os.getpid(),
+            os.getppid(),
+            self._pulse.epoch,
+            f"{Path(code.co_filename).name}:{line} ({code.co_name})",
+            any(code.co_filename.endswith(_WAITING_IN) for code, _ in stack),
+        )
+
+
+def _get(store: dist.Store, key: str) -> Any:
+    return json.loads(store.get(key)) if store.check([key]) else None

@@ -1,0 +1,75 @@
+"""What torchrun tells a rank, and what a rank leaves for torchrun. Nothing here imports torch."""
+
+import json
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+_PARENT = os.getppid()
+MISTAKE = 2  # the exit status of a `UserError`
+
+
+def launched_ranks() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def launched_rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def local_ranks() -> range:
+    """The ranks that this host's launcher started."""
+    first = launched_rank() - int(os.environ.get("LOCAL_RANK", 0))
+    return range(first, first + int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def is_launched() -> bool:
+    return under_torchrun() or launched_ranks() > 1
+
+
+def is_orphan() -> bool:
+    """Killed outright, torchrun leaves its ranks running."""
+    if not under_torchrun():
+        return False
+    if _PARENT == 1:  # Either torchrun is a container's first process, or it died before this one began.
+        with suppress(OSError):
+            return b"python" not in Path("/proc/1/cmdline").read_bytes()
+    return os.getppid() != _PARENT
+
+
+def record_exit(status: int, first_cause: bool) -> bool:
+    """Whether this rank is the first on its host to end the attempt.
+
+    torchrun calls the failure with the earliest time the root cause. It counts whole seconds, and dates
+    a rank that left no record when it notices. So the ranks that only follow date theirs a little later.
+    """
+    if (record := _error_file()) is None:
+        return launched_rank() == local_ranks()[0]
+    note = "the first cause: see the message above" if first_cause else "none: it ended with the job"
+    try:
+        record.write_text(
+            json.dumps({"message": note, "timestamp": int(time.time()) + 2 * (not first_cause)})
+        )
+        with (record.parent.parent / "gtscale-status").open("x") as file:
+            file.write(str(status))
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True
+
+
+def repeats_a_mistake() -> bool:
+    """torchrun restarts after any failure, but a user's mistake would only be reported again."""
+    if (record := _error_file()) is None:
+        return False
+    attempts = record.parent.parent.parent.glob("attempt_*/gtscale-status")
+    return any(path.parent != record.parent.parent and path.read_text() == str(MISTAKE) for path in attempts)
+
+
+def _error_file() -> Path | None:
+    """LOGS/attempt_N/LOCAL_RANK/error.json"""
+    return Path(name) if (name := os.environ.get("TORCHELASTIC_ERROR_FILE")) else None
