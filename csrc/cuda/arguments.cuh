@@ -5,9 +5,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-// MIN_BLOCKS gives ptxas a budget of registers. Without one it saves them by moving each load down to its
-// first use, which leaves one neighbour in flight.
-#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, MIN_BLOCKS)
+#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK_THREADS)
 
 using i64 = long long;
 

@@ -103,6 +103,10 @@ DEVICE void sweep(const Walk &walk, const Work &work, Fetch fetch, Use use) {
       fetched[i] = fetch(edges[i]);
     }
     look_ahead(done + IN_FLIGHT * stride);
-    UNROLL for (int i = 0; i < IN_FLIGHT; ++i) use(edges[i], fetched[i]);
+    // Always true, but the compiler cannot tell. Without a branch here, ptxas saves registers by moving each
+    // load down to its use, which leaves one neighbour in flight.
+    if (__any_sync(0xFFFFFFFFu, edges[0].present)) {
+      UNROLL for (int i = 0; i < IN_FLIGHT; ++i) use(edges[i], fetched[i]);
+    }
   }
 }

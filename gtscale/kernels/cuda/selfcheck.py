@@ -16,7 +16,7 @@ from gtscale.kernels.cuda.compiler import FALLBACK
 from gtscale.kernels.cuda.driver import Driver
 from gtscale.kernels.cuda.launch import Program
 from gtscale.kernels.cuda.tuning import Tuning
-from gtscale.kernels.cuda.variant import Variant
+from gtscale.kernels.cuda.variant import Span, Variant
 from gtscale.kernels.reference import ReferenceBackend
 
 _DEGREES = (0, 1, 2, 45, 3, 9, 20, 0, 5, 26, 4)  # Empty rows, short and ordinary ones, and two hubs.
@@ -30,6 +30,24 @@ def check(driver: Driver, variant: Variant, kernels: dict[str, Any]) -> None:
     """Raise unless the variant's kernels agree with the reference. Waits for the device."""
     trial = _Trial(Program(driver, variant, kernels, _TUNING))
     getattr(trial, variant.source)()
+
+
+def usual_variants(storage: torch.dtype) -> list[Variant]:
+    """Every source file and switch at 8 heads of 16, and attention on one head."""
+    span = Span(16, 16 // storage.itemsize)
+    plain = Variant("attention", storage, key=span, value=span, heads=8)
+    everything = replace(plain, feature=Span(8, 4), masked=True, dropout=True)
+    forward = [plain, replace(plain, heads=1), replace(plain, key=Span(1, 1), additive=True), everything]
+    return [
+        *forward,
+        *(replace(each, source="attention_backward", result=storage) for each in forward[:-1]),
+        replace(everything, source="attention_backward", attr_gradient=True),
+        Variant("sddmm", storage, storage, key=span, heads=8),
+        Variant("spmm", storage, storage, storage, value=span, heads=8),
+        Variant("spmm", storage, value=span._replace(dim=200)),
+        Variant("edge_softmax", storage, heads=8),
+        Variant("dropout", storage, value=span._replace(dim=128)),
+    ]
 
 
 @cache

@@ -84,13 +84,8 @@ class Variant:
         # Edge features are few, so they are spread over all of a head's lanes.
         feature_piece = min(self.feature.piece, _power_of_two_from(ceil_div(self.feature.dim, lanes)))
         feature = Span(self.feature.dim, feature_piece)
-        each = self._registers_per_edge(feature)
-        in_flight = self.wanted_in_flight or min(max(_LOADING_REGISTERS // each, 2 if each <= 24 else 1), 8)
-        # Four blocks to a multiprocessor allow 128 registers a thread. Larger variants would spill in those.
-        fits_four = each <= 12 and each * in_flight <= _LOADING_REGISTERS
         values = {
             "BLOCK_THREADS": BLOCK_THREADS,
-            "MIN_BLOCKS": 4 if fits_four else 2,
             "STORAGE": _TYPES[self.storage],
             "RESULT": _TYPES[self.result],
             "WEIGHT": _TYPES[self.weight or torch.float32],
@@ -107,12 +102,12 @@ class Variant:
             "ATTR_GRADIENT": int(self.attr_gradient),
             "HEAD_LANES": lanes,
             "TEAM_HEADS": self.team_heads,
-            "IN_FLIGHT": in_flight,
+            "IN_FLIGHT": self.wanted_in_flight or self._in_flight(feature),
         }
         return tuple(f"-D{name}={value}" for name, value in values.items())
 
-    def _registers_per_edge(self, feature: Span) -> int:
-        """What a lane holds of one neighbour between loading and using it."""
+    def _in_flight(self, feature: Span) -> int:
+        """As many neighbours as a lane has registers to load, and two unless one nearly fills them."""
 
         def registers(span: Span, itemsize: int) -> int:
             return ceil_div(span.dim, span.piece * self.head_lanes) * ceil_div(span.piece * itemsize, 4)
@@ -121,7 +116,8 @@ class Variant:
         features = registers(feature, 4) * (3 if self.source == "attention_backward" else 1)
         extras = feature.dim or self.masked or self.dropout or self.weight
         reads_edge_ids = bool(extras) or self.source in ("sddmm", "edge_softmax")
-        return max(1, nodes + features + _EDGE_ID_REGISTERS * reads_edge_ids)
+        each = max(4, nodes + features + _EDGE_ID_REGISTERS * reads_edge_ids)
+        return max(_LOADING_REGISTERS // each, 2 if each <= 24 else 1)
 
     def __str__(self) -> str:
         return " ".join([f"{self.source}.cu", *self.defines])

@@ -16,6 +16,7 @@ extern "C" {
 extern Index threadIdx, blockIdx;
 void emulator_fail(const char *message);
 unsigned emulator_shuffle(unsigned mask, unsigned value, int lane, int line);
+bool emulator_any(unsigned mask, bool holds, int line);
 void emulator_barrier(int line);
 float emulator_from_half(unsigned short);
 unsigned short emulator_to_half(float);
@@ -48,6 +49,7 @@ __forceinline__ T __shfl_xor_sync(unsigned mask, T value, int bits, int line = _
   return __shfl_sync(mask, value, (threadIdx.x % 32) ^ bits, line);
 }
 
+#define __any_sync(mask, holds) emulator_any(mask, holds, __LINE__)
 #define __syncthreads() emulator_barrier(__LINE__)
 #define __uint_as_float(x) __builtin_bit_cast(float, unsigned(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, float(x))

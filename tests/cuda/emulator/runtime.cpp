@@ -17,7 +17,7 @@ struct Fiber {
   bool born;
   State state;
   int line, source;
-  unsigned mask, sent, received;
+  unsigned mask, sent, received, all_sent; // The last is the OR over the mask's lanes.
 };
 
 using Kernel = void(void **arguments, const int *sizes);
@@ -87,14 +87,18 @@ bool exchange(Fiber *warp, int first) {
     if (leader.state != AT_SHUFFLE)
       continue;
     bool complete = true;
+    unsigned all_sent = 0;
     for (int other = 0; other < WARP; ++other) {
       const Fiber &f = warp[other];
-      if (leader.mask >> other & 1)
+      if (leader.mask >> other & 1) {
         complete &= f.state == AT_SHUFFLE && f.mask == leader.mask && f.line == leader.line;
+        all_sent |= f.sent;
+      }
     }
     for (int other = 0; complete && other < WARP; ++other) {
+      Fiber &f = warp[other];
       if (leader.mask >> other & 1)
-        warp[other].received = warp[warp[other].source].sent, warp[other].state = READY;
+        f.received = warp[f.source].sent, f.all_sent = all_sent, f.state = READY;
     }
     any |= complete;
   }
@@ -149,6 +153,11 @@ unsigned emulator_shuffle(unsigned mask, unsigned value, int source, int line) {
   self.mask = mask, self.sent = value, self.source = source, self.line = line;
   wait(AT_SHUFFLE);
   return self.received;
+}
+
+bool emulator_any(unsigned mask, bool holds, int line) {
+  emulator_shuffle(mask, holds, threadIdx.x % WARP, line);
+  return fibers[threadIdx.x].all_sent;
 }
 
 void emulator_barrier(int line) {
