@@ -1,0 +1,191 @@
+"""Attention forward and backward on one GPU, beside PyG, compiled PyG and the unfused operators.
+
+    python -m experiments.gpu_benchmark [--device cpu]
+
+A method that does not fit is tried on a graph of half the size, again and again, and the fused kernels are
+timed beside it at the size that fits.
+"""
+
+import argparse
+import gc
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import gtscale
+from experiments import harness, peers
+from experiments.gpu_graphs import DIM, GRAPHS, TYPES, gathered_bytes, generate, seconds_of, training_step
+
+HEADS = 8
+NARROW_HEADS = (2, 1)  # What gp-a2a leaves a rank.
+TARGET_OF_COPY, TARGET_OVER_COMPILED = 0.8, 3.0
+_MAX_HALVINGS = 8
+
+
+def fused(edge_index: Tensor, nodes: int) -> peers.Attend:
+    return partial(gtscale.attention, graph=gtscale.Graph.from_edge_index(edge_index, nodes))
+
+
+def unfused(edge_index: Tensor, nodes: int) -> peers.Attend:
+    graph = gtscale.Graph.from_edge_index(edge_index, nodes)
+    return lambda q, k, v: gtscale.spmm(
+        gtscale.edge_softmax(gtscale.sddmm(q * DIM**-0.5, k, graph), graph), v, graph
+    )
+
+
+def compiled_pyg(edge_index: Tensor, nodes: int) -> peers.Attend:
+    torch.compiler.reset()  # After eight shapes, torch.compile would quietly run the plain function.
+    return peers.compiled_pyg(edge_index, nodes)
+
+
+METHODS = {"fused": fused, "unfused": unfused, "PyG": peers.pyg, "compiled PyG": compiled_pyg}
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read and written a second."""
+    source = torch.ones(2**31 if device.type == "cuda" else 2**26, dtype=torch.uint8, device=device)
+    copy, repeats = torch.empty_like(source), 8 if device.type == "cuda" else 1
+    return (
+        2 * repeats * len(source) / seconds_of(lambda: [copy.copy_(source) for _ in range(repeats)], device)
+    )
+
+
+def run_case(
+    device: torch.device, graph: str, scale: float, method: str, precision: str, heads: int
+) -> dict[str, Any]:
+    edge_index, nodes = generate(GRAPHS[graph], scale, device)
+    step = training_step(METHODS[method](edge_index, nodes), nodes, heads, TYPES[precision], device)
+    seconds, peak = seconds_of(step, device), None
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        peak = (torch.cuda.max_memory_allocated(device) - before) / 2**20
+    edges = edge_index.shape[1]
+    return {
+        "graph": graph,
+        "scale": scale,
+        "edges": edges,
+        "type": precision,
+        "heads": heads,
+        "method": method,
+        "ms": seconds * 1e3,
+        "ns per edge": seconds * 1e9 / edges,
+        "peak MiB": peak,  # Beside the graph and the inputs.
+        "gathered GB/s": gathered_bytes(edges, heads, TYPES[precision]) / seconds / 1e9,
+    }
+
+
+def largest_that_fits(device: torch.device, graph: str, scale: float, *case: Any) -> dict[str, Any]:
+    for _ in range(_MAX_HALVINGS):
+        try:
+            return run_case(device, graph, scale, *case)
+        except RuntimeError as error:  # torch.compile wraps OutOfMemoryError in errors of its own.
+            if "out of memory" not in str(error):
+                raise
+        scale /= 2
+        gc.collect()
+        torch.cuda.empty_cache()
+    return run_case(device, graph, scale, *case)
+
+
+def run(device: torch.device, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Our kernels come first, so that a time limit costs only comparisons."""
+    deadline, baselines = time.monotonic() + options.seconds, {}
+    cases = list(product(options.graphs, options.types))
+    for (graph, precision), heads in product(cases, (HEADS, *NARROW_HEADS)):
+        row = largest_that_fits(device, graph, options.scale, "fused", precision, heads)
+        baselines[graph, row["scale"], precision, heads] = row["ms"]
+        yield row
+    for (graph, precision), method in product(cases, options.against):
+        if time.monotonic() > deadline:
+            print(f"Out of time: skipped {method} on {graph} in {precision}.")
+            continue
+        row = largest_that_fits(device, graph, options.scale, method, precision, HEADS)
+        key = graph, row["scale"], precision, HEADS
+        if key not in baselines:
+            baseline = run_case(device, graph, row["scale"], "fused", precision, HEADS)
+            baselines[key] = baseline["ms"]
+            yield baseline
+        yield row | {"over fused": row["ms"] / baselines[key]}
+
+
+def verdicts(rows: Sequence[harness.Row]) -> Iterator[str]:
+    for row in rows:
+        if row["graph"] != "products" or row["heads"] != HEADS:
+            continue
+        if row["method"] == "fused" and row["scale"] == 1:
+            what, value, target = "of copy bandwidth", row["of copy"], TARGET_OF_COPY
+        elif row["method"] == "compiled PyG":
+            what, value, target = "times compiled PyG", row["over fused"], TARGET_OVER_COMPILED
+        else:
+            continue
+        word = "met" if value >= target else "MISSED"
+        yield f"Target {word}: {value:.2f} {what} (wanted {target:g}) in {row['type']}, {row['edges']:,} edges"
+
+
+def plot(rows: Sequence[harness.Row], title: str, path: Path) -> None:
+    rows = sorted(rows, key=lambda row: row["scale"])
+    # For each method, its largest graph.
+    largest = {(row["graph"], row["type"], row["heads"], row["method"]): row for row in rows}
+    labelled = [
+        {**row, "case": f"{row['graph']}\n{row['type']}", "shape": f"{row['heads']} × {DIM}"}
+        for _, row in sorted(largest.items(), key=lambda item: (item[0][:2], -item[0][2]))
+    ]
+    canvas, (times, shares) = harness.figure(2, size=(7.0, 4.0))
+    harness.grouped_bars(
+        times, [row for row in labelled if row["heads"] == HEADS], "case", "method", "ns per edge"
+    )
+    ours = [row for row in labelled if row["method"] == "fused"]
+    harness.grouped_bars(shares, ours, "case", "shape", "of copy", log=False)
+    times.set_title(f"Forward and backward, {HEADS} heads × {DIM}")
+    shares.set_title("Fused: gathered bytes a second over copy bandwidth")
+    canvas.suptitle(title)
+    canvas.savefig(path)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    others = [name for name in METHODS if name != "fused"]
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--scale", type=float, help="share of the full size (default: 1, on the CPU 0.0005)")
+    parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=list(GRAPHS))
+    parser.add_argument("--types", nargs="+", choices=TYPES, default=list(TYPES))
+    parser.add_argument("--against", nargs="*", choices=others, default=others)
+    parser.add_argument("--seconds", type=float, default=float("inf"), help="start no comparison after this")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    options = parser.parse_args(arguments)
+    device = torch.device(options.device)
+    if device.type == "cuda" and not torch.cuda.is_available():
+        parser.error("no GPU is visible; --device cpu runs small graphs on the CPU")
+    options.scale = options.scale or (1.0 if device.type == "cuda" else 0.0005)
+
+    bandwidth = copy_bandwidth(device) / 1e9
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else harness.processor()
+    title = f"{name}, torch {torch.__version__}, copies {bandwidth:,.0f} GB/s"
+    rows = []
+    try:
+        for row in run(device, options):
+            rows.append(row | {"of copy": row["gathered GB/s"] / bandwidth})
+            print(
+                "{graph} at {scale:g}, {type}, {heads} heads, {method}: {ms:.1f} ms".format(**row), flush=True
+            )
+    finally:  # A peer's failure keeps what was measured.
+        if rows:
+            print(f"\n{title}")
+            harness.report(rows, options.out / "gpu_benchmark.csv")
+            plot(rows, title, options.out / "gpu_benchmark.png")
+    if device.type == "cuda":
+        print(*verdicts(rows), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Times fused attention under other CUDA settings, one changed at a time, and names the best together.
+
+python -m experiments.gpu_sweep [--heads 1] [--graphs reddit]
+"""
+
+import argparse
+from collections.abc import Callable, Iterator, Sequence
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from experiments import harness
+from experiments.gpu_benchmark import fused
+from experiments.gpu_graphs import GRAPHS, TYPES, generate, seconds_of, training_step
+from gtscale.kernels.cuda import CudaBackend, Tuning
+from gtscale.kernels.cuda.tuning import VARIABLE
+from gtscale.kernels.dispatch import use_backend
+
+SETTINGS = {
+    "short_degree": (0, 16, 64, 256),
+    "hub_degree": (128, 512, 2048, 8192),
+    "pass_heads": (1, 2, 4, 8),
+    "in_flight": (1, 2, 3, 4, 6, 8),
+}
+NOISE = 0.02  # A smaller gain does not displace a default.
+
+Build = Callable[[Tuning], CudaBackend]
+
+
+def sweep(
+    step: Callable[[], object], heads: int, device: torch.device, build: Build
+) -> Iterator[dict[str, Any]]:
+    def timed(**settings: int) -> float:
+        with use_backend(build(Tuning(**settings))):
+            return seconds_of(step, device) * 1e3
+
+    default, best = timed(), {}
+    yield {"setting": "default", "value": None, "ms": default, "of default": 1.0}
+    for name, values in SETTINGS.items():
+        times = {value: timed(**{name: value}) for value in values if name != "pass_heads" or value <= heads}
+        for value, ms in times.items():
+            yield {"setting": name, "value": value, "ms": ms, "of default": ms / default}
+        if min(times.values()) < (1 - NOISE) * default:
+            best[name] = min(times, key=times.__getitem__)
+    ms, text = timed(**best), ",".join(f"{name}={value}" for name, value in best.items())
+    yield {"setting": VARIABLE, "value": text, "ms": ms, "of default": ms / default}
+
+
+def plot(rows: Sequence[harness.Row], path: Path) -> None:
+    canvas, panels = harness.figure(2, 2)
+    for axes, name in zip(panels, SETTINGS, strict=True):
+        for case in dict.fromkeys((row["graph"], row["type"]) for row in rows):
+            own = [row for row in rows if (row["graph"], row["type"], row["setting"]) == (*case, name)]
+            axes.plot(
+                [str(row["value"]) for row in own],
+                [row["of default"] for row in own],
+                "o-",
+                label=" ".join(case),
+            )
+        axes.axhline(1, color="grey", linewidth=0.5)
+        axes.set(xlabel=name, ylabel="time over the default's")
+    panels[0].legend(fontsize=7)
+    canvas.savefig(path)
+
+
+def main(arguments: Sequence[str] | None = None, device: str = "cuda", build: Build = CudaBackend) -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=list(GRAPHS))
+    parser.add_argument("--types", nargs="+", choices=TYPES, default=list(TYPES))
+    parser.add_argument("--heads", type=int, default=8)
+    parser.add_argument("--scale", type=float, default=1.0, help="share of the full size")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    options, where, rows = parser.parse_args(arguments), torch.device(device), []
+    if where.type == "cuda" and not torch.cuda.is_available():
+        parser.error("no GPU is visible")
+    for graph, precision in product(options.graphs, options.types):
+        print(f"{graph} in {precision}", flush=True)
+        edge_index, nodes = generate(GRAPHS[graph], options.scale, where)
+        step = training_step(fused(edge_index, nodes), nodes, options.heads, TYPES[precision], where)
+        rows += [
+            {"graph": graph, "type": precision} | row for row in sweep(step, options.heads, where, build)
+        ]
+        del edge_index, step
+    harness.report(rows, options.out / "gpu_sweep.csv")
+    plot(rows, options.out / "gpu_sweep.png")
+
+
+if __name__ == "__main__":
+    main()
