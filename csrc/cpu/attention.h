@@ -7,11 +7,11 @@
 namespace gtscale {
 namespace {
 
-// One group of heads of an attention problem.
-template <class T, int G> struct Heads {
+// One group of heads of an attention problem. Dim is the width of q, k and v, or 0 for any.
+template <class T, int G, int Dim> struct Heads {
   const Attention &problem;
   const int first;
-  const Rows<T, G> q{problem.q, first}, k{problem.k, first}, v{problem.v, first};
+  const Rows<T, G, Dim> q{problem.q, first}, k{problem.k, first}, v{problem.v, first};
   const Rows<float, G> edge_query{problem.edge_query, first}, edge_attr{problem.edge_attr, first};
 
   bool has_edge_features() const { return edge_attr.data; }
@@ -30,7 +30,7 @@ template <class T, int G> struct Heads {
 };
 
 // State: the softmax, the sum of values, the sum of edge features. Scratch: q.
-template <class T, int G> struct Forward : Heads<T, G> {
+template <class T, int G, int Dim> struct Forward : Heads<T, G, Dim> {
   using Softmax = RunningSoftmax<G>;
   const Csr &csr;
   const int values = Softmax::kVectors, features = values + this->v.vectors();
@@ -43,7 +43,8 @@ template <class T, int G> struct Forward : Heads<T, G> {
   }
 
   ALWAYS_INLINE void add(int64_t row, int64_t from, int64_t to, Vec *state, Vec *held) const {
-    const auto &[problem, first, q, k, v, edge_query, edge_attr] = static_cast<const Heads<T, G> &>(*this);
+    const auto &[problem, first, q, k, v, edge_query, edge_attr] =
+        static_cast<const Heads<T, G, Dim> &>(*this);
     Tile<G> tile;
     typename Tile<G>::Values weights;
     q.hold(row, held);
@@ -74,7 +75,7 @@ template <class T, int G> struct Forward : Heads<T, G> {
   void finish(int64_t row, const Vec *state, const Vec *) const {
     const Attention &problem = this->problem;
     Vec normaliser = Softmax::in(state).normaliser(), lse = Softmax::in(state).log_sum_exp();
-    write<G>(problem.out, row, this->first, state + values, normaliser);
+    write<G, Dim>(problem.out, row, this->first, state + values, normaliser);
     write<G>(problem.edge_out, row, this->first, state + features, normaliser);
     store_some(static_cast<float *>(problem.lse.data) + row * problem.lse.stride + this->first, lse, G);
   }
@@ -82,20 +83,21 @@ template <class T, int G> struct Forward : Heads<T, G> {
 
 // What both backward passes read. The pass over rows leaves each row's log-sum-exp and its term dO . O side
 // by side in `row_terms`, so that the pass over columns finds them in one cache line.
-template <class T, int G> struct Backward : Heads<T, G> {
+template <class T, int G, int Dim> struct Backward : Heads<T, G, Dim> {
   const AttentionGradients &grads;
   float *const row_terms; // [rows][2][G]
-  const Rows<T, G> d_out{grads.out, this->first};
+  const Rows<T, G, Dim> d_out{grads.out, this->first};
   const Rows<float, G> d_edge_out{grads.edge_out, this->first};
 };
 
 // State: dQ, then the gradient of edge_query. Scratch: the log-sum-exp, the row term, q, dO.
-template <class T, int G> struct BackwardRows : Summed {
-  const Backward<T, G> &heads;
+template <class T, int G, int Dim> struct BackwardRows : Summed {
+  const Backward<T, G, Dim> &heads;
   const Csr &csr;
-  const Rows<float, G> out{heads.problem.out, heads.first}, edge_out{heads.problem.edge_out, heads.first};
+  const Rows<float, G, Dim> out{heads.problem.out, heads.first};
+  const Rows<float, G> edge_out{heads.problem.edge_out, heads.first};
 
-  BackwardRows(const Backward<T, G> &heads, const Csr &csr) : heads(heads), csr(csr) {
+  BackwardRows(const Backward<T, G, Dim> &heads, const Csr &csr) : heads(heads), csr(csr) {
     state_vectors = heads.q.vectors() + heads.edge_query.vectors();
     scratch_vectors = 2 + heads.q.vectors() + heads.d_out.vectors();
   }
@@ -129,7 +131,7 @@ template <class T, int G> struct BackwardRows : Summed {
   }
 
   void finish(int64_t row, const Vec *state, const Vec *scratch) const {
-    write<G>(heads.grads.q, row, heads.first, state);
+    write<G, Dim>(heads.grads.q, row, heads.first, state);
     write<G>(heads.grads.edge_query, row, heads.first, state + heads.q.vectors());
     store_some(heads.row_terms + row * 2 * G, scratch[0], G);
     store_some(heads.row_terms + row * 2 * G + G, scratch[1], G);
@@ -138,11 +140,14 @@ template <class T, int G> struct BackwardRows : Summed {
 private:
   // Summed in the order of `dots`, so a row with one edge gets a gradient of exactly zero.
   Vec term_of(int64_t row, const Vec *d_out) const {
-    Vec sums[kLanes] = {}, edge_sums[kLanes] = {};
+    out.prefetch(row + kRowsAhead);
+    Vec sums[kLanes];
+    UNROLL for (int l = 0; l < kLanes; ++l) sums[l] = Vec{};
     for (int d = 0; d < out.dim; d += kLanes, d_out += G)
       UNROLL for (int l = 0; l < kLanes; ++l) sums[l] += d_out[l % G] * out.chunk(out.row(row), l % G, d);
     if (!heads.has_edge_features())
       return sum_each(sums);
+    Vec edge_sums[kLanes] = {};
     const Rows<float, G> &grad = heads.d_edge_out;
     for (int d = 0; d < edge_out.dim; d += kLanes)
       for (int l = 0; l < kLanes; ++l)
@@ -165,11 +170,11 @@ private:
 };
 
 // Runs on the transposed graph, where a tile's columns are the targets. State: dK, dV. Scratch: k, v.
-template <class T, int G> struct BackwardColumns : Summed {
-  const Backward<T, G> &heads;
+template <class T, int G, int Dim> struct BackwardColumns : Summed {
+  const Backward<T, G, Dim> &heads;
   const Csr &csr;
 
-  BackwardColumns(const Backward<T, G> &heads, const Csr &csr) : heads(heads), csr(csr) {
+  BackwardColumns(const Backward<T, G, Dim> &heads, const Csr &csr) : heads(heads), csr(csr) {
     state_vectors = scratch_vectors = heads.k.vectors() + heads.v.vectors();
   }
 
@@ -200,8 +205,8 @@ template <class T, int G> struct BackwardColumns : Summed {
   }
 
   void finish(int64_t source, const Vec *state, const Vec *) const {
-    write<G>(heads.grads.k, source, heads.first, state);
-    write<G>(heads.grads.v, source, heads.first, state + heads.k.vectors());
+    write<G, Dim>(heads.grads.k, source, heads.first, state);
+    write<G, Dim>(heads.grads.v, source, heads.first, state + heads.k.vectors());
   }
 };
 

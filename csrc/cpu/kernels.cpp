@@ -10,17 +10,28 @@ template <class Pass> void for_storage_and_heads(const Array &array, Pass pass) 
   for_head_groups(array.heads, [&](auto group) { array.bf16 ? pass(Bf16{}, group) : pass(float{}, group); });
 }
 
-void attention(const Csr &csr, const Attention &problem, int threads) {
+// The same with a third argument, the width: 16 channels a head, the usual number, are a fifth faster
+// unrolled.
+template <class Pass> void for_heads_of(const Attention &problem, Pass pass) {
   for_storage_and_heads(problem.q, [&](auto storage, auto group) {
-    for_rows(csr, Forward<decltype(storage), group.size>{{problem, group.first}, csr}, threads);
+    if constexpr (kLanes >= 8)
+      if (problem.q.dim == 16 && problem.v.dim == 16)
+        return pass(storage, group, std::integral_constant<int, 16>{});
+    pass(storage, group, std::integral_constant<int, 0>{});
+  });
+}
+
+void attention(const Csr &csr, const Attention &problem, int threads) {
+  for_heads_of(problem, [&](auto storage, auto group, auto dim) {
+    for_rows(csr, Forward<decltype(storage), group.size, dim.value>{{problem, group.first}, csr}, threads);
   });
 }
 
 void attention_backward(const Csr &csr, const Csr &transposed, const Attention &problem,
                         const AttentionGradients &grads, int threads) {
-  for_storage_and_heads(problem.q, [&](auto storage, auto group) {
+  for_heads_of(problem, [&](auto storage, auto group, auto dim) {
     const Buffer row_terms(csr.rows * 2 * group.size / kLanes + 1);
-    const Backward<decltype(storage), group.size> heads{
+    const Backward<decltype(storage), group.size, dim.value> heads{
         {problem, group.first}, grads, floats(row_terms.at(0))};
     for_rows(csr, BackwardRows(heads, csr), threads);
     for_rows(transposed, BackwardColumns(heads, transposed), threads);

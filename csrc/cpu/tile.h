@@ -12,27 +12,38 @@
 namespace gtscale {
 namespace {
 
-#ifndef TILE
-#define TILE 8
-#endif
-#ifndef AHEAD
-#define AHEAD 8
-#endif
+// Chosen by measurement on Zen 3.
+constexpr int kTileVectors = 8; // of values per edge and head, in a tile
+constexpr int kEdgesAhead = 8;  // vectors' worth of edges between a prefetch and its use
+constexpr int kRowsAhead = 2;   // the same for a node's own rows, which are read and written in order
+
+// Into the second-level cache, which keeps more misses in flight than the first.
+ALWAYS_INLINE void prefetch_lines(const void *from, int bytes) {
+  UNROLL for (int at = 0; at < bytes; at += 64)
+      __builtin_prefetch(static_cast<const char *>(from) + at, 0, 2);
+}
+
+// Channels a head: known to the compiler, or to the program when Dim is 0.
+template <int Dim> struct Width {
+  static constexpr int dim = Dim, head_stride = Dim;
+  explicit Width(const Array &) {}
+};
+template <> struct Width<0> {
+  const int dim, head_stride; // an array of one head serves all heads alike
+  explicit Width(const Array &array) : dim(array.dim), head_stride(array.heads == 1 ? 0 : dim) {}
+};
 
 // G heads of an Array, to be read.
-template <class T, int G> struct Rows {
+template <class T, int G, int Dim = 0> struct Rows : Width<Dim> {
+  using Width<Dim>::dim, Width<Dim>::head_stride;
   const T *data = nullptr, *last_whole_load = nullptr;
-  int64_t stride = 0;
-  int dim = 0, head_stride = 0;
+  const int64_t stride;
 
-  // An array of one head serves all heads alike.
-  Rows(const Array &array, int first_head) {
-    if (!array.data)
-      return;
-    stride = array.stride, dim = array.dim, head_stride = array.heads == 1 ? 0 : dim;
-    const T *base = static_cast<const T *>(array.data);
-    data = base + first_head * head_stride;
-    last_whole_load = base + (array.rows - 1) * stride + array.heads * dim - kLanes;
+  Rows(const Array &array, int first_head) : Width<Dim>(array), stride(array.stride) {
+    if (const T *base = static_cast<const T *>(array.data)) {
+      data = base + first_head * head_stride;
+      last_whole_load = base + (array.rows - 1) * stride + array.heads * dim - kLanes;
+    }
   }
 
   const T *row(int64_t i) const { return data + i * stride; }
@@ -50,39 +61,37 @@ template <class T, int G> struct Rows {
   }
 
   void hold(int64_t i, Vec *held) const {
+    prefetch(i + kRowsAhead);
     for (int d = 0; d < dim; d += kLanes, held += G)
       UNROLL for (int h = 0; h < G; ++h) held[h] = chunk(row(i), h, d);
   }
 
   ALWAYS_INLINE void prefetch(int64_t i) const {
-    const char *from = reinterpret_cast<const char *>(row(i));
-    const char *end = from + ((G - 1) * head_stride + dim) * sizeof(T);
-    for (; from < end; from += 64)
-      __builtin_prefetch(from);
+    prefetch_lines(row(i), ((G - 1) * head_stride + dim) * sizeof(T));
   }
 };
 
-template <int G, class T>
+template <int G, int Dim, class T>
 void write_as(const Array &array, int64_t i, int first_head, const Vec *held, Vec gain) {
-  const int dim = array.dim;
+  const int dim = Width<Dim>(array).dim;
   T *to = static_cast<T *>(array.data) + i * array.stride + first_head * dim;
-  for (int h = 0; h < G; ++h)
-    for (int d = 0; d < dim; d += kLanes)
-      store_some(to + h * dim + d, held[d / kLanes * G + h] * gain[h], dim - d);
+  prefetch_lines(to + kRowsAhead * array.stride, G * dim * sizeof(T));
+  for (int d = 0; d < dim; d += kLanes, held += G)
+    UNROLL for (int h = 0; h < G; ++h) store_some(to + h * dim + d, held[h] * gain[h], dim - d);
 }
 
-// Stores held channels, times a gain for each head, as row i of `array`.
-template <int G>
+// Stores held channels, times a gain for each head, as row i of `array` if that is present.
+template <int G, int Dim = 0>
 ALWAYS_INLINE void write(const Array &array, int64_t i, int first_head, const Vec *held,
                          Vec gain = splat(1)) {
-  array.bf16 ? write_as<G, Bf16>(array, i, first_head, held, gain)
-             : write_as<G, float>(array, i, first_head, held, gain);
+  if (array.data)
+    (array.bf16 ? write_as<G, Dim, Bf16> : write_as<G, Dim, float>)(array, i, first_head, held, gain);
 }
 
 // Some consecutive edges of one row.
 template <int G> struct Tile {
   static constexpr int kPerVector = kLanes / G;
-  static constexpr int kEdges = TILE * kPerVector < 32 ? TILE * kPerVector : 32;
+  static constexpr int kEdges = kTileVectors * kPerVector < 32 ? kTileVectors * kPerVector : 32;
   static constexpr int kVectors = kEdges / kPerVector;
   using Values = Vec[kVectors];
 
@@ -100,7 +109,7 @@ template <int G> struct Tile {
     for (; e < end && n < kEdges; ++e) {
       int64_t id = csr.edge_ids ? csr.edge_ids[e] : e;
       column[n] = csr.indices[e], edge[n] = id;
-      ahead[n] = csr.indices[smaller(e + AHEAD * kPerVector, csr.edges - 1)];
+      ahead[n] = csr.indices[smaller(e + kEdgesAhead * kPerVector, csr.edges - 1)];
       n += !mask || mask[id];
     }
     at = e, count = n;
@@ -151,8 +160,9 @@ private:
 };
 
 // out[t][h] = held[h] . rows[column[t]][h]. Calls `each(t)` as it goes, so that prefetches are spread out.
-template <int G, class T, class Each>
-ALWAYS_INLINE void dots(const Tile<G> &tile, const Vec *held, const Rows<T, G> &rows, Vec *out, Each each) {
+template <int G, class T, int Dim, class Each>
+ALWAYS_INLINE void dots(const Tile<G> &tile, const Vec *held, const Rows<T, G, Dim> &rows, Vec *out,
+                        Each each) {
   constexpr int per_vector = Tile<G>::kPerVector;
   const int dim = rows.dim, count = tile.count;
   for (int t = 0; t < count; t += per_vector) {
@@ -186,8 +196,8 @@ void add_edge_dots(const Tile<G> &tile, const Rows<float, G> &per_node, Node nod
 }
 
 // One register block of `accumulate`: Chunks chunks of up to four heads at a time, from channel d on.
-template <int Chunks, bool Tail, int G, class T>
-ALWAYS_INLINE void accumulate_block(const Rows<T, G> &rows, const int64_t *ids, int count,
+template <int Chunks, bool Tail, int G, class T, int Dim>
+ALWAYS_INLINE void accumulate_block(const Rows<T, G, Dim> &rows, const int64_t *ids, int count,
                                     const float *weights, const float *keep, int d, Vec *sums) {
   constexpr int heads = G < 4 ? G : 4;
   const int head_stride = rows.head_stride;
@@ -210,8 +220,8 @@ ALWAYS_INLINE void accumulate_block(const Rows<T, G> &rows, const int64_t *ids, 
 }
 
 // sums[h] = keep[h] * sums[h] + the sum over t of weights[t][h] * rows[ids[t]][h]; no `keep` means 1.
-template <int G, class T>
-void accumulate(const Rows<T, G> &rows, const int64_t *ids, int count, const Vec *weights, Vec *sums,
+template <int G, class T, int Dim>
+void accumulate(const Rows<T, G, Dim> &rows, const int64_t *ids, int count, const Vec *weights, Vec *sums,
                 const Vec *keep = nullptr) {
   constexpr int widest = G < 4 ? 8 / G : 2; // eight sums in registers hide the multiply-add's latency
   const float *w = floats(weights), *k = floats(keep);
