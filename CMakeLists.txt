@@ -26,6 +26,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_variant(avx512 16 -mavx2 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mtune=skylake-avx512)
 endif()
 
+if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  add_library(_gtscale_buffers MODULE csrc/cpu/buffers.cpp)
+  set_target_properties(_gtscale_buffers PROPERTIES PREFIX "")
+  target_link_libraries(_gtscale_buffers PRIVATE ${CMAKE_DL_LIBS})
+  install(TARGETS _gtscale_buffers LIBRARY DESTINATION .)
+endif()
+
 install(TARGETS _gtscale_cpu LIBRARY DESTINATION .)
 # NVRTC compiles the CUDA kernels from source at first use.
 install(DIRECTORY csrc/ DESTINATION gtscale/csrc PATTERN cpu EXCLUDE)

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 
+from gtscale.kernels.buffers import release_buffers
+
 _STATUS = Path("/proc/self/status")
 
 
@@ -23,6 +25,7 @@ class PeakMemory:
 
     def restart(self) -> None:
         """Forget the peaks so far, such as that of preparing the graph."""
+        release_buffers()
         if self._device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self._device)
         with suppress(OSError):  # Linux only; elsewhere the peak is that of the whole process.
