@@ -13,6 +13,8 @@ from gtscale.errors import UserError
 METHODS = ("balanced", "equal", "locality", "metis")
 # A node's dense work (projections, feed-forward part, norms) in units of one edge's attention.
 NODE_WORK = 64
+# The last layer gets a graph of its own when fewer than this share of edges enter the rows of the loss.
+PRUNE_BELOW = 0.75
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from torch import Tensor
 T = TypeVar("T")
 
 MAX_NODES = 2**31 - 1  # Column ids are 32-bit.
-_SORT_CHUNK = 2**22
+_SORT_CHUNK = 2**20
 
 # Registered operators receive plain tensors, so derived data hangs on the storage of `offsets` and dies with it.
 _derived: WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, Any]] = WeakKeyDictionary()

@@ -15,7 +15,8 @@ from gtscale.nn.inputs import InputProjection, Inputs
 from gtscale.nn.randomness import Dropout
 from gtscale.nn.sage_conv import SAGEConv
 from gtscale.nn.transformer_conv import TransformerConv
-from gtscale.parallel.shard import Shard
+from gtscale.parallel.pruning import for_last_layer
+from gtscale.parallel.shard import Shard, as_shard
 
 Conv = Literal["transformer", "gat", "agnn", "gcn", "sage"]
 READS_EDGE_FEATURES = ("transformer", "gat")
@@ -84,6 +85,7 @@ class GraphModel(nn.Module):
 
         kind = ResidualBlock if block == "residual" else PlainBlock
         self.recompute = recompute
+        self._prunes = conv != "gcn"  # GCN also reads its sources' degrees.
         self.input = InputProjection(in_channels, hidden)
         self.blocks = nn.ModuleList(kind(convolution(), hidden, dropout) for _ in range(layers))
         self.norm, self.head = nn.LayerNorm(hidden), nn.Linear(hidden, out_channels)
@@ -92,6 +94,8 @@ class GraphModel(nn.Module):
         """`[nodes, hidden]`: what the head reads."""
         h = self.input(x)
         for block in self.blocks:
+            if block is self.blocks[-1] and self.training and self._prunes:
+                graph, edge_attr = for_last_layer(as_shard(graph), *edge_attr)
             if self.recompute and h.requires_grad:
                 h = checkpoint(block, h, graph, *edge_attr, use_reentrant=False)
             else:

@@ -48,14 +48,6 @@ def _build(part: Shard) -> Loops:
     origin = torch.cat([local_origin, torch.arange(old.num_edges, edges, device=part.device)])
 
     old_ids = torch.arange(edges) if part.edge_ids is None else part.edge_ids.long()
-    edge_ids = torch.cat([old_ids, part.total_edges + _block_nodes(part)])[origin.cpu()]
+    edge_ids = torch.cat([old_ids, part.total_edges + part.block_nodes])[origin.cpu()]
     block = replace(part.block, local=replace(new, edge_ids=None))
     return Loops(block, edge_ids, origin.int() if edges + len(nodes) < 2**31 else origin, replaced)
-
-
-def _block_nodes(part: Shard) -> Tensor:
-    rows = part.block.local.num_rows
-    if part.partition is None:
-        return torch.arange(rows)
-    start = part.partition.bounds[part.collectives.rank] - part.own_rows.start
-    return torch.from_numpy(part.partition.nodes(start, start + rows))

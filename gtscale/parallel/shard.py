@@ -30,6 +30,7 @@ class Shard:
     edge_ids: Tensor | None = None  # `edges`, on the host until needed; None when they count up from 0
     total_edges: int = 0  # of the whole graph
     edge_mask: Tensor | None = None  # the edges that edge dropout keeps
+    loss_rows: Tensor | None = None  # the block's rows that a training step's loss reads, if known
 
     @property
     def device(self) -> torch.device:
@@ -91,6 +92,15 @@ class Shard:
         """Where this rank's nodes are among the block's rows."""
         start = 0 if self.heads is None else sum(self.heads.counts[: self.heads.member])
         return slice(start, start + self.num_nodes)
+
+    @property
+    def block_nodes(self) -> Tensor:
+        """The ids of the block's rows, on the host."""
+        rows = self.block.local.num_rows
+        if self.partition is None:
+            return torch.arange(rows)
+        start = self.partition.bounds[self.collectives.rank] - self.own_rows.start
+        return torch.from_numpy(self.partition.nodes(start, start + rows))
 
     @property
     def global_edge_ids(self) -> Tensor | None:

@@ -1,6 +1,6 @@
 """The part of a dataset that one rank holds on its device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -62,6 +62,7 @@ def load_rank_data(
     part = make_shard(
         HostGraph(dataset.offsets, dataset.sources), partition, layout, job.collectives, job.device
     )
+    part = replace(part, loss_rows=torch.from_numpy(dataset.train[part.block_nodes.numpy()]).to(job.device))
     release(dataset.sources)
     nodes = partition.nodes(*partition.bounds[job.rank : job.rank + 2])
 

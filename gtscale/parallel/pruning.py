@@ -1,0 +1,58 @@
+"""The last layer of a training step needs only the edges into the rows that the loss reads.
+
+On ogbn-products those are 8% of the nodes. The loss and its gradients are unchanged, and so is what travels.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gtscale.data.partition import PRUNE_BELOW
+from gtscale.kernels.csr import Csr
+from gtscale.parallel.block import Block
+from gtscale.parallel.shard import Shard
+
+
+class _Pruned(NamedTuple):
+    block: Block
+    origin: Tensor  # on the host: each kept edge's row in the old edge tensors
+    edge_ids: Tensor  # on the host: its global id
+
+
+@torch.compiler.disable
+def for_last_layer(part: Shard, *edge_tensors: Tensor) -> tuple[Shard, tuple[Tensor, ...]]:
+    """The shard and its edge tensors without the edges into rows outside `part.loss_rows`."""
+    rows = part.loss_rows
+    pruned = None if rows is None else part.block.local.derived("pruned", lambda: _build(part, rows))
+    if pruned is None:
+        return part, edge_tensors
+
+    def kept(x: Tensor) -> Tensor:
+        return x.index_select(0, pruned.block.local.derived("origin", lambda: pruned.origin.to(part.device)))
+
+    mask = None if part.edge_mask is None else kept(part.edge_mask)
+    smaller = replace(part, block=pruned.block, edge_ids=pruned.edge_ids, edge_mask=mask, loss_rows=None)
+    return smaller, tuple(map(kept, edge_tensors))
+
+
+def _build(part: Shard, rows: Tensor) -> _Pruned | None:
+    old = part.block.pieces
+    degrees = [piece.offsets.diff() * rows for piece in old]
+    if sum(int(kept.sum()) for kept in degrees) >= PRUNE_BELOW * part.block.num_edges:
+        return None
+    pieces, origins, earlier = [], [], 0
+    for piece, kept in zip(old, degrees, strict=True):
+        offsets = torch.cat([kept.new_zeros(1), kept.cumsum(0)])
+        entries = (piece.offsets - offsets)[:-1].repeat_interleave(kept)
+        entries += torch.arange(len(entries), device=entries.device)
+        pieces.append(Csr(offsets, piece.indices[entries], None, piece.num_columns))
+        ids = entries if piece.edge_ids is None else piece.edge_ids[entries]
+        origins.append(
+            ids.add_(earlier).to("cpu", torch.int32 if part.block.num_edges < 2**31 else torch.int64)
+        )
+        earlier += piece.num_edges
+    origin = torch.cat(origins)
+    block = replace(part.block, **dict(zip(("local", "remote"), pieces, strict=False)))
+    return _Pruned(block, origin, origin if part.edge_ids is None else part.edge_ids[origin])
