@@ -1,0 +1,170 @@
+"""The public functions around a shard, and what a rank holds and sends."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import gtscale
+from gtscale.parallel import collectives
+from tests.graphs import assert_near, randn, random_edges
+from tests.parallel.compare import STRATEGIES
+from tests.ranks import run_ranks
+
+NODES, HEADS, DIM = 64, 4, 8
+EDGES = random_edges(NODES, NODES, 300)
+GRAPH = gtscale.Graph.from_edge_index(EDGES, NODES)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_edge_tensors_follow_part_edges_and_head_slice(transport, strategy):
+    q, k, v = (randn(NODES, 3, DIM, seed=seed) for seed in range(3))
+    scores = gtscale.sddmm(q, k, GRAPH)
+    weights = gtscale.edge_softmax(scores, GRAPH)
+
+    def rank_main(group):
+        part = gtscale.shard(GRAPH, strategy, group=group, partition="locality")
+        mine = part.edges, part.head_slice(3)
+        own_scores = gtscale.sddmm(q[part.nodes], k[part.nodes], part)
+        assert_near(own_scores, scores[mine])
+        assert_near(gtscale.edge_softmax(own_scores, part), weights[mine])
+        assert_near(
+            part.gather(gtscale.spmm(weights[mine], v[part.nodes], part)), gtscale.spmm(weights, v, GRAPH)
+        )
+        return torch.zeros_like(scores).index_put_(
+            (part.edges[:, None], torch.arange(3)[mine[1]]), torch.ones(())
+        )
+
+    assert (sum(run_ranks(4, rank_main)) == 1).all()  # Each edge and head is on exactly one rank.
+
+
+def sent(strategy, ranks=4, precision=torch.float32, **options):
+    conv, x = gtscale.nn.TransformerConv(HEADS * DIM, DIM, HEADS), randn(NODES, HEADS * DIM)
+
+    def rank_main(group):
+        part = gtscale.shard(GRAPH, strategy, group=group, partition="equal", **options)
+        with torch.autocast("cpu", torch.bfloat16, enabled=precision == torch.bfloat16):
+            y = conv(x[part.nodes].requires_grad_(), part)
+        y.sum().backward()
+        return part.collectives.bytes_sent
+
+    return sum(run_ranks(ranks, rank_main))
+
+
+def halo_rows(groups):
+    owner = EDGES // (NODES // groups)
+    return torch.stack([EDGES[0], owner[1]])[:, owner[0] != owner[1]].unique(dim=1).shape[1]
+
+
+def test_bytes_follow_the_formulas(transport):
+    row, p = HEADS * DIM * 4, 4
+    all_gather = p * 4 * NODES * row * (p - 1) // p
+    assert sent("gp-ag") == all_gather
+    assert sent("gp-a2a") == p * 8 * NODES * row * (p - 1) // p**2
+    assert sent("gp-halo") == 4 * halo_rows(p) * row
+    assert sent("gp-2d", head_groups=2) == 8 * NODES * row // 2 + 4 * halo_rows(2) * row
+    assert sent("gp-ag", send_inputs=True) == sent("gp-ag", wire=torch.bfloat16) == all_gather // 2
+    assert sent("gp-ag", precision=torch.bfloat16) == all_gather * 3 // 4  # Partial gradients stay fp32.
+
+
+@pytest.mark.parametrize("strategy", ["gp-ag", "gp-halo"])
+def test_a_rank_keeps_only_its_share_of_a_skewed_graph(strategy):
+    skewed = torch.stack([torch.arange(200_000) % 400, (torch.linspace(0, 1, 200_000) ** 2 * 399).long()])
+
+    def rank_main(group):
+        graph = gtscale.Graph.from_edge_index(skewed.flip(1), 400)
+        whole = [weakref.ref(x.untyped_storage()) for x in graph.csr.tensors]
+        return gtscale.shard(graph, strategy, group=group), whole
+
+    results = run_ranks(4, rank_main)
+    gc.collect()
+    for part, whole in results:
+        assert all(reference() is None for reference in whole)
+        assert torch.isin(skewed.flip(1)[1, part.edges], part.nodes).all()
+        assert len(part.edges) + 64 * len(part.nodes) == pytest.approx((200_000 + 64 * 400) / 4, rel=0.03)
+    assert len(results[0][0].nodes) * 3 < len(results[-1][0].nodes)
+
+
+def test_local_edges_are_computed_while_rows_travel(monkeypatch):
+    from gtscale.parallel import exchange, split_attention
+
+    events = []
+
+    def logged(name, function):
+        def call(*arguments):
+            events.append(name)
+            result = function(*arguments)
+            return logged("arrived", result) if callable(result) else result
+
+        return call
+
+    for owner, name in [
+        (exchange.Exchange, "fetch"),
+        (exchange.Exchange, "give_back"),
+        (split_attention, "attention"),
+        (split_attention, "attention_backward"),
+    ]:
+        monkeypatch.setattr(owner, name, logged(name, getattr(owner, name)))
+    part = run_ranks(2, lambda group: gtscale.shard(GRAPH, "gp-ag", group=group))[0]
+    part.collectives._swap = lambda result, *_: result.zero_  # Rank 0 alone, so that events keep their order.
+    x = randn(len(part.nodes), HEADS, DIM).requires_grad_()
+    gtscale.attention(x, x, x, part).sum().backward()
+    forward, backward = ["fetch", "attention", "arrived", "attention"], ["attention_backward", "give_back"]
+    assert events == [*forward, *backward, "attention_backward", "arrived"]
+
+
+def test_a_job_with_a_gpu_rank_never_sends_point_to_point(monkeypatch):
+    def rank_main(group):
+        if group.rank() == 0:
+            return collectives.connect(group, torch.device("cpu"))
+        return collectives.Collectives(group).all_reduce(torch.tensor([1]))  # as a GPU rank answers
+
+    assert type(run_ranks(2, rank_main)[0]) is collectives.Collectives
+
+
+def test_sync_parameters_copies_the_first_ranks_weights_and_buffers():
+    def rank_main(group):
+        norm = torch.nn.BatchNorm1d(3)
+        for x in norm.state_dict().values():
+            x.fill_(group.rank() + 5)
+        gtscale.sync_parameters(norm, gtscale.shard(GRAPH, group=group))
+        return {value for x in norm.state_dict().values() for value in x.flatten().tolist()}
+
+    assert run_ranks(3, rank_main) == [{5}] * 3
+
+
+def test_sync_gradients_with_parameters_that_some_ranks_did_not_use():
+    def rank_main(group):
+        weights = torch.nn.ParameterList(torch.ones(2) for _ in range(3))
+        (weights[0].sum() + (weights[1].sum() * 7 if group.rank() else 0)).backward()
+        gtscale.sync_gradients(weights, gtscale.shard(GRAPH, group=group))
+        return [None if p.grad is None else p.grad.tolist() for p in weights]
+
+    assert run_ranks(2, rank_main) == [[[2, 2], [7, 7], None]] * 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16])
+def test_gather_returns_any_type_in_node_order(dtype):
+    values = (torch.arange(NODES) % 5).to(dtype)
+
+    def rank_main(group):
+        part = gtscale.shard(GRAPH, group=group, partition=torch.arange(NODES) % 2 * 2)
+        return part.gather(values[part.nodes])
+
+    assert all(torch.equal(whole, values) for whole in run_ranks(3, rank_main))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"strategy": "gp-ring"}, "strategy must be one of"),
+        ({"partition": "best"}, "partition must be one of"),
+        ({"partition": [0, 0]}, "each of the 64 nodes"),
+        ({"partition": [0] * 63 + [1]}, "node 63 to rank 1"),
+        ({"strategy": "gp-2d", "head_groups": 2}, "must divide"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        gtscale.shard(GRAPH, **options)
