@@ -35,6 +35,8 @@ class AGNNConv(nn.Module):
             nn.init.ones_(self.beta)
 
     def forward(self, x: Tensor, edge_index: Adjacency) -> Tensor:
+        if not isinstance(x, Tensor):
+            raise ValueError("AGNNConv takes one tensor as x: it has no bipartite form")
         _, _, part = resolve(x, edge_index)
         if self.add_self_loops:
             part, _ = with_self_loops(part)

@@ -56,6 +56,17 @@ def check_kernel(kernel: Kernel) -> Kernel:
     return kernel
 
 
+class _Lazy(nn.LazyLinear):
+    def initialize_parameters(self, input: Tensor) -> None:
+        if (
+            nn.parameter.is_lazy(self.weight)
+            and self.bias is not None
+            and not nn.parameter.is_lazy(self.bias)
+        ):
+            self.bias = nn.UninitializedParameter()  # PyG's state_dict sizes the bias of an unused map.
+        super().initialize_parameters(input)
+
+
 class _Glorot(nn.Linear):
     def reset_parameters(self) -> None:
         nn.init.xavier_uniform_(self.weight)
@@ -67,9 +78,7 @@ class _LazyGlorot(nn.LazyLinear, _Glorot):
 
 def linear(in_channels: int, out_channels: int, bias: bool = True) -> nn.Linear:
     """As in PyG, `in_channels=-1` takes the size from the first input."""
-    return (
-        nn.LazyLinear(out_channels, bias) if in_channels < 0 else nn.Linear(in_channels, out_channels, bias)
-    )
+    return _Lazy(out_channels, bias) if in_channels < 0 else nn.Linear(in_channels, out_channels, bias)
 
 
 def glorot_linear(in_channels: int, out_channels: int) -> nn.Linear:
@@ -85,5 +94,5 @@ def weight_of(layer: nn.Linear, x: Tensor) -> Tensor:
 
 def reset_children(module: nn.Module) -> None:
     for child in module.children():
-        if isinstance(child, nn.Linear):
-            child.reset_parameters()
+        if reset := getattr(child, "reset_parameters", None):
+            reset()

@@ -42,6 +42,8 @@ class GCNConv(nn.Module):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor, edge_index: Adjacency, edge_weight: Tensor | None = None) -> Tensor:
+        if not isinstance(x, Tensor):
+            raise ValueError("GCNConv takes one tensor as x: it has no bipartite form")
         _, _, part = resolve(x, edge_index)
         if edge_weight is not None:
             edge_weight = edge_weight.reshape(-1)
