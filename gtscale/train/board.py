@@ -21,7 +21,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from gtscale.train.launcher import launched_rank
-from gtscale.train.stopping import Pulse
 
 T = TypeVar("T")
 TICK = 0.5  # seconds between two signs of life
@@ -34,7 +33,6 @@ class Status(NamedTuple):
     host: str
     pid: int
     parent: int
-    epoch: int | None
     place: str  # where the main thread is
     waiting: bool  # for other ranks, or for its GPU
 
@@ -67,9 +65,8 @@ def open_store(seconds: float) -> dist.Store:
 class Board:
     """Each method raises `NoAnswerError` when the store is slow or gone."""
 
-    def __init__(self, pulse: Pulse, connect_seconds: float) -> None:
+    def __init__(self, connect_seconds: float) -> None:
         self.connected = self.broken = False
-        self._pulse = pulse
         self._calls: SimpleQueue[tuple[Future[Any], Callable[[dist.Store], Any]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._serve, args=(connect_seconds,), daemon=True)
         self._thread.start()
@@ -122,7 +119,7 @@ class Board:
             while True:
                 if time.monotonic() >= due:
                     beat, due = beat + 1, time.monotonic() + TICK
-                    store.set(f"status/{launched_rank()}", json.dumps(self._status(beat)))
+                    store.set(f"status/{launched_rank()}", json.dumps(_status(beat)))
                 try:
                     asked = self._calls.get(timeout=max(0, due - time.monotonic()))
                 except Empty:
@@ -134,20 +131,20 @@ class Board:
         except RuntimeError:  # torch's errors of the store and the network
             self.broken = True
 
-    def _status(self, beat: int) -> Status:
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(frame)]
-        code, line = stack[0]
-        return Status(
-            launched_rank(),
-            beat,
-            socket.gethostname(),
-            os.getpid(),
-            os.getppid(),
-            self._pulse.epoch,
-            f"{Path(code.co_filename).name}:{line} ({code.co_name})",
-            any(code.co_filename.endswith(_WAITING_IN) for code, _ in stack),
-        )
+
+def _status(beat: int) -> Status:
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(frame)]
+    code, line = stack[0]
+    return Status(
+        launched_rank(),
+        beat,
+        socket.gethostname(),
+        os.getpid(),
+        os.getppid(),
+        f"{Path(code.co_filename).name}:{line} ({code.co_name})",
+        any(code.co_filename.endswith(_WAITING_IN) for code, _ in stack),
+    )
 
 
 def _get(store: dist.Store, key: str) -> Any:

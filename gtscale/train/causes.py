@@ -35,30 +35,26 @@ def raised(error: BaseException, epoch: int | None) -> Cause:
     return _failure(f"rank {rank} on {host} failed {_when(epoch)}:\n{trace}", rank)
 
 
-def died(status: Status) -> Cause:
+def died(status: Status, epoch: int | None) -> Cause:
     return _failure(
-        f"{_who(status)} died {_when(status.epoch)}. If nobody killed it, its host may have run out of "
+        f"{_who(status)} died {_when(epoch)}. If nobody killed it, its host may have run out of "
         "memory: see dmesg or sacct.",
         status.rank,
     )
 
 
-def silent(ranks: Sequence[Status], waited: float | None) -> Cause:
+def silent(ranks: Sequence[Status], waited: float | None, epoch: int | None) -> Cause:
     """`waited` is the timeout, if that is how it was noticed."""
     first, others = ranks[0], f" and {len(ranks) - 1} more" * (len(ranks) > 1)
     how = "died or lost the network" if waited is None else f"stalled or lost the network for {waited:g} s"
-    return _failure(
-        f"{_who(first)}{others} {how} {_when(first.epoch)}, last seen at {first.place}."
-        + f" {_LONGER}" * (waited is not None),
-        first.rank,
-    )
+    return _failure(f"{_who(first)}{others} {how} {_when(epoch)}." + f" {_LONGER}" * bool(waited), first.rank)
 
 
 def absent(ranks: Sequence[int]) -> Cause:
     return _failure(f"{name_ranks(ranks)} never joined the job: see the output of the other hosts.", ranks[0])
 
 
-def stalled(ranks: Sequence[Status], waited: float) -> Cause:
+def stalled(ranks: Sequence[Status], waited: float, epoch: int | None) -> Cause:
     """All ranks are alive. Those that wait for nobody are holding up the rest."""
     busy = [status for status in ranks if not status.waiting]
     places = defaultdict(list)
@@ -67,7 +63,7 @@ def stalled(ranks: Sequence[Status], waited: float) -> Cause:
     where = "; ".join(f"{name_ranks(group)} at {place}" for place, group in places.items())
     named = 0 < len(busy) < len(ranks)
     return _failure(
-        f"{_who(busy[0]) if named else 'the job'} stalled for {waited:g} s {_when(ranks[0].epoch)}: {where}. "
+        f"{_who(busy[0]) if named else 'the job'} stalled for {waited:g} s {_when(epoch)}: {where}. "
         + _LONGER,
         busy[0].rank if named else None,
     )

@@ -19,10 +19,7 @@ from gtscale.parallel.collectives import Collectives, connect
 from gtscale.train.board import open_store
 from gtscale.train.launcher import is_launched, launched_rank, launched_ranks
 from gtscale.train.stopping import Pulse, noting_signals
-from gtscale.train.watch import Watch
-
-# The process group gives up this much later than the watch, which can say who is to blame.
-_BACKSTOP_SECONDS = 30
+from gtscale.train.watch import BACKSTOP_SECONDS, Watch
 
 
 @dataclass(frozen=True)
@@ -98,7 +95,7 @@ def join(config: Config) -> Iterator[Job]:
 def _process_group(config: Config, device: torch.device, backend: str) -> dist.ProcessGroup | None:
     if launched_ranks() == 1:
         return None
-    seconds = config.parallel.timeout + _BACKSTOP_SECONDS
+    seconds = config.parallel.timeout + BACKSTOP_SECONDS
     dist.init_process_group(
         backend,
         store=open_store(seconds),

@@ -20,6 +20,7 @@ from gtscale.train.board import TICK, Board, Cause, NoAnswerError, Status, store
 from gtscale.train.stopping import SIGNALS, Pulse, Stopped
 
 ORPHAN_SECONDS = 20  # for ending the step and saving, once the launcher is gone
+BACKSTOP_SECONDS = 30  # torch gives up this much later than the watch, which can say who is to blame
 _ROLL_CALL_SECONDS = 4 * TICK
 
 _running: "Watch | None" = None
@@ -39,7 +40,7 @@ def fail(error: BaseException) -> NoReturn:
 class Watch:
     def __init__(self, pulse: Pulse, timeout: float) -> None:
         self.pulse, self._timeout = pulse, timeout
-        self._board = Board(pulse, timeout + 30)
+        self._board = Board(timeout + BACKSTOP_SECONDS)
         self._rank, self._ranks = launcher.launched_rank(), launcher.launched_ranks()
         self._siblings: dict[int, Status] = {}  # the ranks of this launcher
         self._frozen: list[Status] = []
@@ -93,7 +94,7 @@ class Watch:
 
     def roll_call(self, waited: float | None) -> Cause | None:
         """Who is to blame, after a lost connection or after `waited` seconds without progress."""
-        everyone = range(self._ranks)
+        everyone, epoch = range(self._ranks), self.pulse.epoch
         try:
             before = self._board.statuses(everyone)
             for _ in range(round(_ROLL_CALL_SECONDS / TICK)):
@@ -104,13 +105,13 @@ class Watch:
         except NoAnswerError:
             host = [status for status in self._own_siblings() if status.rank == store_host()]
             self._frozen = host if waited else []
-            return self._dead_sibling() or (causes.silent(host, waited) if host else causes.cut_off())
+            return self._dead_sibling() or (causes.silent(host, waited, epoch) if host else causes.cut_off())
         if missing := [rank for rank in everyone if rank not in after]:
             return causes.absent(missing)
         if quiet := [status for rank, status in after.items() if status == before.get(rank)]:
             self._frozen = [s for s in self._own_siblings() if waited and after[s.rank] in quiet]
-            return causes.silent(quiet, waited)
-        return causes.stalled(list(after.values()), waited) if waited else None
+            return causes.silent(quiet, waited, epoch)
+        return causes.stalled(list(after.values()), waited, epoch) if waited else None
 
     def _watch(self) -> None:
         last = time.monotonic()
@@ -175,5 +176,5 @@ class Watch:
             try:
                 os.kill(status.pid, 0)
             except ProcessLookupError:
-                return causes.died(status._replace(epoch=self.pulse.epoch))
+                return causes.died(status, self.pulse.epoch)
         return None
