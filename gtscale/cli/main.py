@@ -5,13 +5,19 @@ from typing import Annotated
 import typer
 
 import gtscale
+from gtscale.cli.predict import predict
 from gtscale.cli.prepare import prepare
+from gtscale.cli.report import report
 from gtscale.cli.running import new_app, run
 from gtscale.cli.train import train
+from gtscale.cli.verify import verify
 
 app = new_app("Exact full-graph training of graph transformers, on one device or many.")
 app.command()(train)
 app.command()(prepare)
+app.command()(predict)
+app.command()(verify)
+app.command()(report)
 
 
 def _show_version(asked: bool) -> None:

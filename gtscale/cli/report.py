@@ -1,0 +1,32 @@
+"""`gtscale report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gtscale.errors import UserError
+
+
+def report(
+    runs: Annotated[list[Path], typer.Argument(help="Run folders, finished or not.", show_default=False)],
+    out: Annotated[
+        Path | None,
+        typer.Option(help="The page. By default report.html, inside the run if there is one.", show_default=False),
+    ] = None,
+) -> None:
+    """Write one HTML page: learning curves, where the time and the memory went, and the spread over runs."""
+    from gtscale.train.report import findings, page
+    from gtscale.train.report.runs import read_run
+
+    found = [read_run(folder) for folder in {folder.resolve(): folder for folder in runs}.values()]
+    out = out or (runs[0] if len(found) == 1 else Path()) / "report.html"
+    text = page.render(found)
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        out.write_text(text, "utf-8", errors="replace")
+    except OSError as error:
+        raise UserError(f"cannot write {out} ({error.strerror}): choose another with --out FILE") from None
+    if len(found) == 1:
+        typer.echo(findings.bottleneck(found[0]))
+    typer.echo(f"wrote {out}")
