@@ -85,7 +85,7 @@ class GraphModel(nn.Module):
 
         kind = ResidualBlock if block == "residual" else PlainBlock
         self.recompute = recompute
-        self._prunes = conv != "gcn"  # GCN also reads its sources' degrees.
+        self.prunes = conv != "gcn"  # GCN also reads its sources' degrees.
         self.input = InputProjection(in_channels, hidden)
         self.blocks = nn.ModuleList(kind(convolution(), hidden, dropout) for _ in range(layers))
         self.norm, self.head = nn.LayerNorm(hidden), nn.Linear(hidden, out_channels)
@@ -94,7 +94,7 @@ class GraphModel(nn.Module):
         """`[nodes, hidden]`: what the head reads."""
         h = self.input(x)
         for block in self.blocks:
-            if block is self.blocks[-1] and self.training and self._prunes:
+            if block is self.blocks[-1] and self.training and self.prunes:
                 graph, edge_attr = for_last_layer(as_shard(graph), *edge_attr)
             if self.recompute and h.requires_grad:
                 h = checkpoint(block, h, graph, *edge_attr, use_reentrant=False)

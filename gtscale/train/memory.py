@@ -21,6 +21,7 @@ class PeakMemory:
     def __init__(self, device: torch.device) -> None:
         import torch._dynamo  # noqa: F401  (torch's optimisers import it at their first step)
 
+        release_buffers()
         self._device, self._baseline = device, _resident("VmRSS")
 
     def restart(self) -> None:

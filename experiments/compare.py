@@ -1,0 +1,149 @@
+"""gtscale beside DGL, PyG and compiled PyG on the CPU: attention alone, and a whole training step.
+
+    python -m experiments.compare                                     # everything: well over an hour
+    python -m experiments.compare --work attention --graphs tolokers --widths 128
+
+Every case has a process of its own, the same threads and the same allocator. With --resume, the cases
+already in the CSV file are kept.
+"""
+
+import argparse
+import csv
+import multiprocessing
+import os
+import statistics
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from experiments import compare_case
+from experiments.compare_case import OURS, PEERS, Result
+from experiments.harness import data_folder, figure, grouped_bars, measure, processor, report
+from gtscale import data
+from gtscale.config import Config, load_config
+
+FILES = {"tolokers": "tolokers/tolokers.npz", "cnr-2000": "cnr-2000/cnr-2000.npz", "mesh-wing": "mesh-wing/wing.graph"}
+POWER_LAWS = {"power-law-100k": 100_000, "power-law-300k": 300_000, "power-law-1m": 1_000_000}
+HEADLINE_GRAPHS = ("tolokers", "cnr-2000", "power-law-100k")
+HEADS = 8
+KEY = ("work", "graph", "width", "who")
+
+
+def config_of(graph: str, width: int) -> Config:
+    if graph in POWER_LAWS:
+        source = ["data.name=synthetic", f"data.synthetic={{nodes: {POWER_LAWS[graph]}, degree: 20, skew: 0.6}}"]
+    else:
+        source = [f"data.path={data_folder() / 'graphs' / FILES[graph]}"]
+        source.append("data.undirected=true" if graph == "tolokers" else "data.labels=random")
+    return load_config(None, [*source, f"model.hidden={width}", f"model.heads={HEADS}", "parallel.strategy=single"])
+
+
+def read_bandwidth() -> float:
+    """Bytes a second at which all threads stream an array far larger than the cache."""
+    array = torch.ones(2**28)
+    return array.nbytes / measure(array.sum, 0.3).least
+
+
+def isolated(*arguments: Any) -> Result | None:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["experiments.compare_case", "torch._dynamo", "torch_geometric.nn"])
+    with ProcessPoolExecutor(1, context) as process:
+        return process.submit(compare_case.run, *arguments).result()
+
+
+def difference(result: Result, ours: Result) -> float:
+    """The largest error in any output or gradient, as a share of that tensor's largest magnitude."""
+    pairs = zip(result.samples, ours.samples, strict=True)
+    return max(float(np.abs(a - b).max() / np.abs(b).max()) for a, b in pairs)
+
+
+def contest(
+    work: str, graph: str, width: int, options: argparse.Namespace, bandwidth: float
+) -> Iterator[dict[str, Any]]:
+    config, ours = config_of(graph, width), None
+    edges = data.load(config.data).num_edges
+    for who in dict.fromkeys(["gtscale", *options.who]):
+        if work == "step" and who == "gtscale-bf16":
+            continue  # It would measure torch's bf16 matrix products, which most CPUs lack.
+        row: dict[str, Any] = dict(zip(KEY, (work, graph, width, who), strict=True))
+        result = isolated(work, who, config, int(options.memory_gb * 1e9), options.seconds)
+        if result is None:
+            yield row | {"note": f"out of memory ({options.memory_gb:.0f} GB)"}
+            continue
+        ours = result if who == "gtscale" else ours
+        median, least, most = result.timing
+        row |= {
+            "ms": median * 1e3,
+            "least ms": least * 1e3,
+            "most ms": most * 1e3,
+            "extra MB": result.extra_bytes / 1e6,
+        }
+        if ours is not None:
+            row |= {"time / ours": median / ours.timing.median, "difference": difference(result, ours)}
+            if row["difference"] > (5e-2 if who == "gtscale-bf16" else 1e-3):
+                raise SystemExit(f"the results disagree: {row}")
+        if work == "attention" and who in OURS:
+            gathered = edges * (6 * width * (2 if who == "gtscale-bf16" else 4) + 8 * HEADS)
+            row["share of bandwidth"] = gathered / median / bandwidth
+        yield row
+
+
+def earlier_rows(path: Path) -> list[dict[str, Any]]:
+    def parse(name: str, text: str) -> Any:
+        return text if name in ("work", "graph", "who", "note") else int(text) if name == "width" else float(text)
+
+    with path.open() as file:
+        return [{name: parse(name, text) for name, text in row.items() if text} for row in csv.DictReader(file)]
+
+
+def plot(rows: list[dict[str, Any]], path: Path) -> None:
+    works = list(dict.fromkeys(row["work"] for row in rows))
+    canvas, axes = figure(1, 2 * len(works), (12, 2.8))
+    for panel, (work, value) in zip(axes, product(works, ("ms", "extra MB")), strict=True):
+        own = [row | {"case": f"{row['graph']}\n{row['width']}"} for row in rows if row["work"] == work]
+        grouped_bars(panel, own, "case", "who", value)
+        panel.set_title(f"{work}, by graph and width (no bar: out of memory, or not run)", fontsize=9)
+    canvas.savefig(path)
+
+
+def main() -> None:
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    for name, choices, default in [
+        ("--work", ["attention", "step"], None),
+        ("--graphs", [*FILES, *POWER_LAWS], None),
+        ("--who", [*OURS, *PEERS], ["gtscale-bf16", *PEERS]),
+    ]:
+        parser.add_argument(name, nargs="+", choices=choices, default=default or choices)
+    parser.add_argument("--widths", nargs="+", type=int, default=[64, 128, 256])
+    parser.add_argument("--seconds", type=float, default=1.5, help="repeat a case this long, and 3 times at least")
+    parser.add_argument("--memory-gb", type=float, default=0.75 * memory, help="a case may not use more")
+    parser.add_argument("--out", type=Path, default=Path("results/compare.csv"))
+    parser.add_argument("--resume", action="store_true")
+    options = parser.parse_args()
+
+    bandwidth = read_bandwidth()
+    print(f"{processor()}, {torch.get_num_threads()} threads, streaming reads at {bandwidth / 1e9:.1f} GB/s")
+    rows = earlier_rows(options.out) if options.resume and options.out.exists() else []
+    done = {(row["work"], row["graph"], row["width"]) for row in rows}
+    try:
+        for case in product(options.work, options.graphs, options.widths):
+            if case not in done:
+                rows += list(contest(case[0], case[1], case[2], options, bandwidth))
+    finally:
+        if rows:
+            report(rows, options.out)
+            plot(rows, options.out.with_suffix(".png"))
+    ratios = {tuple(row[name] for name in KEY): row.get("time / ours") for row in rows}
+    headline = [ratio for graph in HEADLINE_GRAPHS if (ratio := ratios.get(("attention", graph, 128, "dgl")))]
+    if len(headline) == len(HEADLINE_GRAPHS):
+        print(f"attention, width 128, DGL / ours: geometric mean {statistics.geometric_mean(headline):.1f}")
+
+
+if __name__ == "__main__":
+    main()
