@@ -16,8 +16,13 @@ from gtscale.parallel.shard import Shard, as_shard
 from gtscale.parallel.steps import attention_in_steps
 
 _STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+# As with torch's own functions, a tensor subclass sees the whole call. Converted models rely on it.
+_overridable = torch.overrides.wrap_torch_function(
+    lambda *args, **kwargs: [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+)
 
 
+@_overridable
 def attention(q: Tensor, k: Tensor, v: Tensor, graph: Graph | Shard, scale: float | None = None) -> Tensor:
     """`out[i] = sum over edges j -> i of softmax(scale * q[i] . k[j]) * v[j]`, for each head.
 
@@ -26,6 +31,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, graph: Graph | Shard, scale: floa
     return attend(q, k, v, as_shard(graph), scale=scale)[0]
 
 
+@_overridable
 def sddmm(q: Tensor, k: Tensor, graph: Graph | Shard) -> Tensor:
     """`q[target] . k[source]` for each edge and head. Under autocast the result is fp32."""
     part = as_shard(graph)
@@ -35,6 +41,7 @@ def sddmm(q: Tensor, k: Tensor, graph: Graph | Shard) -> Tensor:
     return part.block.sddmm(q, k, dtype)
 
 
+@_overridable
 def edge_softmax(scores: Tensor, graph: Graph | Shard) -> Tensor:
     """The softmax over each node's incoming edges. Scores of -inf get 0, even where a node has no other."""
     part = as_shard(graph)
@@ -44,6 +51,7 @@ def edge_softmax(scores: Tensor, graph: Graph | Shard) -> Tensor:
     return part.block.edge_softmax(scores)
 
 
+@_overridable
 def spmm(weights: Tensor, v: Tensor, graph: Graph | Shard) -> Tensor:
     """`out[i] = sum over edges e = (j -> i) of weights[e] * v[j]`, for each head."""
     part = as_shard(graph)

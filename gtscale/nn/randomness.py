@@ -12,21 +12,27 @@ from gtscale.parallel.shard import Shard, as_shard
 
 
 def make_key(*parts: int | str) -> Tensor:
-    """63 bits that depend on every part. A tensor, so that a new key does not make `torch.compile` start again."""
+    """63 bits that depend on every part. A tensor, so that `torch.compile` does not start again for each."""
     digest = blake2b(repr(parts).encode(), digest_size=8).digest()
     return torch.tensor(int.from_bytes(digest, "little") >> 1, device="cpu")
+
+
+def random_key() -> Tensor:
+    return torch.randint(2**62, (), device="cpu")
 
 
 class Keyed(nn.Module):
     """A module that draws masks."""
 
     step_key: Tensor | None = None  # set by `set_step`
+    call_key: Tensor | None = None  # set before each call, in a converted model
 
     def key_for(self, rate: float) -> Tensor | None:
         """None when nothing is to be dropped."""
         if not self.training or rate == 0:
             return None
-        return torch.randint(2**62, (), device="cpu") if self.step_key is None else self.step_key
+        key = self.step_key if self.call_key is None else self.call_key
+        return random_key() if key is None else key
 
 
 def set_step(module: nn.Module, step: int, seed: int = 0) -> None:
@@ -35,7 +41,7 @@ def set_step(module: nn.Module, step: int, seed: int = 0) -> None:
     Without it, each forward pass takes its keys from torch's generator, which is valid dropout but differs
     between rank counts.
     """
-    keyed = (child for child in module.modules() if isinstance(child, Keyed))
+    keyed = (child for child in module.modules() if hasattr(child, "step_key"))
     for layer, child in enumerate(keyed):
         child.step_key = make_key(int(seed), int(step), layer)
 

@@ -1,0 +1,73 @@
+"""Batch normalisation with the statistics of every rank's rows."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gtscale.kernels.backend import sum_type
+from gtscale.parallel.collectives import Collectives
+
+
+def batch_norm(
+    collectives: Collectives,
+    copies: int,
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    momentum: float,
+    eps: float,
+) -> Tensor:
+    """`F.batch_norm` in training, for `[rows, channels, ...]`. Each row is held by `copies` ranks.
+
+    Every rank must call it, one without rows too. It costs one all-reduce in each direction.
+    """
+    rows = x.movedim(1, -1)
+    flat = rows.flatten(0, -2)
+    count, mean, variance = _moments(flat.detach(), collectives)
+    if running_mean is not None and running_var is not None:
+        running_mean.lerp_(mean.to(running_mean.dtype), momentum)
+        unbiased = variance * count / (count - copies).clamp(min=1)
+        running_var.lerp_(unbiased.to(running_var.dtype), momentum)
+    wide = sum_type(x.dtype)
+    out = _Standardise.apply(flat, mean.to(wide), (variance + eps).rsqrt().to(wide), count, collectives)
+    out = out.clone() if weight is None else out * weight  # An in-place ReLU must not reach what is saved.
+    out = out if bias is None else out + bias
+    out = out.to(x.dtype)
+    return out if x.dim() == 2 else out.view(rows.shape).movedim(-1, 1)
+
+
+def _moments(x: Tensor, collectives: Collectives) -> tuple[Tensor, Tensor, Tensor]:
+    """Each rank's centred moments are merged in fp64, so a large mean does not swallow the variance."""
+    sums = x.new_zeros(3, x.shape[1], dtype=torch.float64)
+    if len(x):
+        variance, mean = (
+            moment.double() for moment in torch.var_mean(x.to(sum_type(x.dtype)), 0, correction=0)
+        )
+        sums = len(x) * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
+    count, total, squares = collectives.all_reduce(sums)
+    mean = total / count
+    return count, mean, (squares / count - mean.square()).clamp(min=0)
+
+
+class _Standardise(torch.autograd.Function):
+    """`(x - mean) * scale`, with the gradient that flows through both statistics to every rank."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, mean: Tensor, scale: Tensor, count: Tensor, collectives: Collectives
+    ) -> Tensor:
+        out = (x - mean).mul_(scale)
+        ctx.collectives = collectives
+        ctx.save_for_backward(out, scale, count)
+        return out
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        out, scale, count = ctx.saved_tensors
+        sums = ctx.collectives.all_reduce(torch.stack([grad.sum(0), (grad * out).sum(0)]))
+        shift, stretch = sums / count.to(sums.dtype)
+        return (grad - shift).addcmul_(out, stretch, value=-1).mul_(scale), None, None, None, None

@@ -1,0 +1,105 @@
+"""Models as PyG users write them."""
+
+import torch
+import torch_geometric.nn as pyg
+from torch import nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+import gtscale
+
+
+class Net(nn.Module):
+    """Every supported layer, both kinds of dropout and of BatchNorm, and modules that are called twice."""
+
+    def __init__(self, in_channels, out_channels, edge_dim=None, hidden=8, p=0.3, reentrant=None):
+        super().__init__()
+        self.p, self.reentrant, self.drop = p, reentrant, nn.Dropout(p)
+        self.input_norm, self.gcn = nn.BatchNorm1d(in_channels), pyg.GCNConv(in_channels, hidden, cached=True)
+        self.edge_norm = nn.BatchNorm1d(edge_dim or 1, momentum=None)
+        self.gat = pyg.GATConv(hidden, hidden // 2, heads=2, dropout=p, edge_dim=edge_dim)
+        self.attend = pyg.TransformerConv(hidden, hidden, 3, False, beta=True, dropout=p, edge_dim=edge_dim)
+        self.norm = pyg.BatchNorm(hidden, allow_single_element=True)
+        self.rest = pyg.Sequential(
+            "x, edge_index",
+            [
+                (pyg.SAGEConv(-1, hidden), "x, edge_index -> x"),
+                nn.Tanh(),
+                (pyg.AGNNConv(), "x, edge_index -> x"),
+            ],
+        )
+        self.head = pyg.MLP([hidden, hidden, out_channels], dropout=p, act="tanh")
+
+    def block(self, x, edge_index, edge_attr):
+        x = x + self.drop(self.gat(self.drop(x), edge_index, edge_attr))
+        return F.elu(self.norm(self.attend(x, edge_index, edge_attr=edge_attr)), inplace=True)
+
+    def forward(self, x, edge_index, edge_attr=None):
+        if edge_attr is not None:
+            edge_attr = self.drop(self.edge_norm(edge_attr))
+        layers = [self.gcn(F.dropout(self.input_norm(x), self.p, self.training), edge_index)]
+        for _ in range(2):
+            if self.reentrant is None:
+                layers.append(self.block(layers[-1], edge_index, edge_attr))
+            else:
+                inputs = layers[-1], edge_index, edge_attr
+                layers.append(checkpoint(self.block, *inputs, use_reentrant=self.reentrant))
+        x = F.dropout(torch.stack(layers), self.p, self.training).mean(0)
+        return self.head(self.rest(F.normalize(x), edge_index))
+
+
+class Custom(nn.Module):
+    """Attention from gtscale's operators, with dropout on its weights and a table of embeddings."""
+
+    def __init__(self, in_channels, out_channels, nodes=2000):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(nodes, in_channels), nn.BatchNorm1d(in_channels, affine=False)
+        self.qkv, self.drop = nn.Linear(in_channels, 3 * 4 * 2), gtscale.nn.Dropout(0.3)
+        self.conv = gtscale.nn.GATConv(8, out_channels, dropout=0.3)
+
+    def forward(self, x, part):
+        x = x + self.norm(self.table(part.nodes)).relu_()
+        q, k, v = self.qkv(self.drop(x)).unflatten(1, (3, 4, 2)).unbind(1)
+        weights = F.dropout(gtscale.edge_softmax(gtscale.sddmm(q, k, part), part), 0.3, self.training)
+        x = gtscale.spmm(weights, v, part) + gtscale.attention(q, k, v, part)
+        return self.conv(self.drop(x.flatten(1), part), part)
+
+
+class FromData(nn.Module):
+    """The model of PyG's introduction."""
+
+    def __init__(self, classes):
+        super().__init__()
+        self.conv1, self.conv2 = pyg.GCNConv(-1, 16), pyg.GCNConv(16, classes)
+
+    def forward(self, data):
+        x, edge_index = data.x, data.edge_index
+        x = F.dropout(self.conv1(x, edge_index).relu(), training=self.training)
+        return F.log_softmax(self.conv2(x, edge_index), dim=1)
+
+
+class CountsRows(nn.Module):
+    """Wrong on a shard in a way that only a comparison can show."""
+
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.conv = pyg.SAGEConv(in_channels, out_channels)
+
+    def forward(self, x, edge_index):
+        return self.conv(x / len(x) ** 0.5, edge_index)
+
+
+class Step(nn.Module):
+    """One convolution, then any function of its result and the graph."""
+
+    def __init__(self, step=lambda x, graph: x - x.mean(0), in_channels=6, out_channels=4):
+        super().__init__()
+        self.conv, self.step = pyg.SAGEConv(in_channels, out_channels), step
+
+    def forward(self, x, edge_index):
+        return self.step(self.conv(x, edge_index), edge_index)
+
+
+class NeedsBatch(Step):
+    def forward(self, x, edge_index, batch):
+        return pyg.global_mean_pool(self.conv(x, edge_index), batch)
