@@ -5,7 +5,9 @@ from torch import nn
 
 from gtscale.config import Config
 from gtscale.data import Dataset
+from gtscale.errors import UserError
 from gtscale.nn.model import GraphModel
+from gtscale.train.own_model import build_own_model
 from gtscale.train.rank_data import reads_edge_features
 
 
@@ -14,6 +16,10 @@ def build_model(config: Config, dataset: Dataset) -> nn.Module:
     `model(features, part, *edge_attr)` and returns `[this rank's nodes, dataset.num_outputs]`.
     """
     torch.manual_seed(config.train.seed)
+    if config.model.class_ is not None:
+        return build_own_model(config, dataset)
+    if config.model.args:
+        raise UserError("model.args is for your own model: name it in model.class, or remove model.args")
     edge_features = dataset.edge_features if reads_edge_features(config, dataset) else None
     return GraphModel(
         dataset.features.shape[1],

@@ -1,0 +1,31 @@
+"""`gtscale predict`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def predict(
+    run: Annotated[Path, typer.Argument(help="The folder of a training run.", show_default=False)],
+    overrides: Annotated[
+        list[str] | None,
+        typer.Argument(help="Changes to its config, such as train.device=cpu.", show_default=False),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A .csv or .parquet file.", show_default="RUN/predictions.csv")
+    ] = None,
+    embeddings: Annotated[
+        bool, typer.Option("--embeddings", help="Also write what the model's last layer reads.")
+    ] = False,
+) -> None:
+    """Write every node's prediction from a run's best weights: in this process, or under torchrun."""
+    from gtscale.train import predict
+    from gtscale.train.job import join
+
+    out = out or run / "predictions.csv"
+    config = predict.load_run(run, out, overrides or ())
+    with join(config) as job:
+        rows = predict.predict(config, job, run, out, embeddings)
+        if job.leads:
+            typer.echo(f"wrote {rows:,} predictions to {out}")

@@ -1,0 +1,44 @@
+"""`gtscale verify`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def verify(
+    config: Annotated[Path, typer.Argument(help="The job's YAML file.", show_default=False)],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(help="Changes to it, such as model.conv=gat.", show_default=False)
+    ] = None,
+    nodes: Annotated[int, typer.Option(min=2, help="The size of the sample.")] = 2000,
+    ranks: Annotated[int, typer.Option(min=2, max=64, help="How many ranks, unless torchrun says.")] = 4,
+    pyg: Annotated[bool, typer.Option(help="Compare with PyG.")] = True,
+) -> None:
+    """Compare outputs and gradients on a sample of the graph: with PyG's, and several ranks' with one's."""
+    from gtscale.config import load_config
+
+    settings = load_config(config, overrides or ())
+
+    from gtscale import data
+    from gtscale.train import verify
+    from gtscale.train.job import join
+    from gtscale.train.progress import Display
+    from gtscale.train.sample import sample_of
+
+    if pyg:
+        verify.require_pyg()
+    with join(settings) as job:
+        say, dataset = Display(job.leads).say, data.load(settings.data)
+        sample = sample_of(dataset, nodes, settings.train.seed)
+        say(
+            f"{settings.model.class_ or 'the built-in model'} on {len(sample.x):,} nodes and "
+            f"{sample.edge_index.shape[1]:,} edges of {dataset.name}, in fp32; errors are relative"
+        )
+        agreed = []
+        for found in verify.verify(settings, dataset, sample, job, ranks, pyg):
+            verdict = "ok" if found.agrees else f"DIFFERS (most in the gradient of {found.worst})"
+            say(f"{found.name:<33} outputs {found.outputs:.1e}  gradients {found.gradients:.1e}  {verdict}")
+            agreed.append(found.agrees)
+        say("verified: every comparison agrees" if all(agreed) else verify.ADVICE)
+    raise typer.Exit(0 if all(agreed) else 1)

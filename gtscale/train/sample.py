@@ -1,0 +1,55 @@
+"""A small piece of a large graph that keeps its neighbourhoods."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gtscale.data import Dataset
+
+_EDGES_PER_NODE = 20  # On average, at most: PyG's layers need memory for edges × width.
+_NEIGHBOURS_PER_STEP = 32  # So that one hub does not fill the sample.
+
+
+class Sample(NamedTuple):
+    x: Tensor
+    edge_index: Tensor
+    edge_attr: Tensor | None
+
+
+def sample_of(dataset: Dataset, size: int, seed: int) -> Sample:
+    """The edges among `size` nodes, found by breadth-first search from random ones."""
+    rng = np.random.default_rng(seed)
+    nodes = _grow(dataset, min(size, dataset.num_nodes), rng)
+    places, sources, targets = [], [], []
+    for target, node in enumerate(nodes):
+        start, stop = dataset.offsets[node : node + 2]
+        source = np.searchsorted(nodes, dataset.sources[start:stop]).clip(max=len(nodes) - 1)
+        inside = np.flatnonzero(nodes[source] == dataset.sources[start:stop])
+        places.append(start + inside)
+        sources.append(source[inside])
+        targets.append(np.full(len(inside), target))
+    edges = np.stack([np.concatenate(column) for column in (sources, targets, places)])
+    edges = edges[:, rng.permutation(edges.shape[1])[: _EDGES_PER_NODE * len(nodes)]]
+
+    x = dataset.features[nodes]
+    return Sample(
+        torch.tensor(x if isinstance(x, np.ndarray) else x.toarray()),
+        torch.tensor(edges[:2]),
+        None if dataset.edge_features is None else torch.tensor(dataset.edge_features[edges[2]]),
+    )
+
+
+def _grow(dataset: Dataset, size: int, rng: np.random.Generator) -> NDArray[np.int64]:
+    found: set[int] = set()
+    for root in rng.choice(dataset.num_nodes, size, replace=False).tolist():
+        queue = [root]
+        for node in queue:
+            if len(found) < size and node not in found:
+                found.add(node)
+                neighbours = dataset.sources[dataset.offsets[node] : dataset.offsets[node + 1]]
+                count = min(len(neighbours), _NEIGHBOURS_PER_STEP)
+                queue += rng.choice(neighbours, count, replace=False).tolist()
+    return np.array(sorted(found))
