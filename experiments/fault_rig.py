@@ -97,10 +97,10 @@ class Rig:
     def log(self) -> str:
         return (self.folder / "log").read_text()
 
-    def train_on(self, epochs: int) -> None:
+    def train_on(self, epochs: int, pause: float = 0.005) -> None:
         """Returns when that many more epochs have been printed."""
         target = self.log.count("\nepoch ") + epochs
-        wait_for("more epochs", lambda: self.log.count("\nepoch ") >= target, pause=0.003)
+        wait_for("more epochs", lambda: self.log.count("\nepoch ") >= target, pause)
 
     def freeze_while(self, ranks: Sequence[psutil.Process], folder: Path) -> None:
         """Returns with `ranks` suspended in the middle of writing something into `folder`."""

@@ -20,10 +20,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from gtscale.train.launcher import launched_rank
+from gtscale.train.launcher import is_orphan, launched_rank
 
 T = TypeVar("T")
 TICK = 0.5  # seconds between two signs of life
+ANSWER_SECONDS = 2
 _WAITING_IN = ("parallel/collectives.py", "kernels/clock.py", "train/job.py")
 
 
@@ -75,16 +76,18 @@ class Board:
         """Of those ranks that have posted one."""
 
         def read(store: dist.Store) -> dict[int, Status]:
-            found = {rank: _get(store, f"status/{rank}") for rank in ranks}
-            return {rank: Status(*fields) for rank, fields in found.items() if fields}
+            keys = [f"status/{rank}" for rank in ranks]
+            posted = keys if store.check(keys) else [key for key in keys if store.check([key])]
+            found = (Status(*json.loads(text)) for text in (store.multi_get(posted) if posted else ()))
+            return {status.rank: status for status in found}
 
         return self._ask(read)
 
     def cause(self) -> Cause | None:
-        fields = self._ask(lambda store: _get(store, "cause"))
-        return fields and Cause(*fields)
+        text = self._ask(lambda store: store.get("cause") if store.check(["cause"]) else None)
+        return Cause(*json.loads(text)) if text else None
 
-    def propose(self, cause: Cause) -> Cause:
+    def propose(self, cause: Cause, seconds: float) -> Cause:
         """The first cause that any rank proposed."""
 
         def vote(store: dist.Store) -> bytes:
@@ -92,7 +95,7 @@ class Board:
             store.add("informed", 1)
             return first
 
-        return Cause(*json.loads(self._ask(vote, 2 if self.connected else 20)))
+        return Cause(*json.loads(self._ask(vote, seconds)))
 
     def informed(self) -> int:
         """How many ranks know the cause."""
@@ -102,7 +105,7 @@ class Board:
         self._calls.put(None)
         self._thread.join(5)
 
-    def _ask(self, call: Callable[[dist.Store], T], seconds: float = 2) -> T:
+    def _ask(self, call: Callable[[dist.Store], T], seconds: float = ANSWER_SECONDS) -> T:
         answer: Future[T] = Future()
         self._calls.put((answer, call))
         try:
@@ -115,6 +118,8 @@ class Board:
         beat, due = 0, 0.0
         try:
             store = self._store = open_store(connect_seconds)  # Kept: on rank 0 it is the server.
+            if is_orphan():  # The store at this port may be another job's by now.
+                raise dist.DistStoreError
             self.connected = True
             while True:
                 if time.monotonic() >= due:
@@ -145,7 +150,3 @@ def _status(beat: int) -> Status:
         f"{Path(code.co_filename).name}:{line} ({code.co_name})",
         any(code.co_filename.endswith(_WAITING_IN) for code, _ in stack),
     )
-
-
-def _get(store: dist.Store, key: str) -> Any:
-    return json.loads(store.get(key)) if store.check([key]) else None

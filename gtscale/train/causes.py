@@ -24,6 +24,10 @@ def is_lost_contact(error: BaseException) -> bool:
     )
 
 
+def is_timeout(error: BaseException) -> bool:
+    return bool(re.search(r"timed? ?out", str(error), re.IGNORECASE))
+
+
 def raised(error: BaseException, epoch: int | None) -> Cause:
     rank, host = launched_rank(), socket.gethostname()
     if isinstance(error, Stopped):
@@ -63,8 +67,7 @@ def stalled(ranks: Sequence[Status], waited: float, epoch: int | None) -> Cause:
     where = "; ".join(f"{name_ranks(group)} at {place}" for place, group in places.items())
     named = 0 < len(busy) < len(ranks)
     return _failure(
-        f"{_who(busy[0]) if named else 'the job'} stalled for {waited:g} s {_when(epoch)}: {where}. "
-        + _LONGER,
+        f"{_who(busy[0]) if named else 'the job'} stalled for {waited:g} s {_when(epoch)}: {where}. " + _LONGER,
         busy[0].rank if named else None,
     )
 

@@ -28,9 +28,7 @@ class Best(BaseModel):
     test: float | None = None
 
     def is_beaten_by(self, val: float | None, higher_is_better: bool) -> bool:
-        return self.val is None or (
-            val is not None and (val > self.val if higher_is_better else val < self.val)
-        )
+        return self.val is None or (val is not None and (val > self.val if higher_is_better else val < self.val))
 
 
 class State(BaseModel):
@@ -58,9 +56,7 @@ class Checkpoint(NamedTuple):
 
     @classmethod
     def decode(cls, content: bytes, folder: Path) -> "Checkpoint":
-        header = content[
-            8 : 8 + int.from_bytes(content[:8], "little")
-        ]  # The library reads it only from files.
+        header = content[8 : 8 + int.from_bytes(content[:8], "little")]  # The library reads it only from files.
         about = json.loads(header)["__metadata__"]
         if about["format_version"] != str(FORMAT_VERSION):
             raise UserError(

@@ -105,9 +105,7 @@ class Epochs:
             raise UserError(explain_non_finite(self.trainer, epoch, norms))
         if self.job.leads and (outliers := self._outliers.observe(norms)):
             record["outliers"] = list(outliers)
-            jumps = (
-                f"{norms[rank]:.3g} on rank {rank} (usually {usual:.3g})" for rank, usual in outliers.items()
-            )
+            jumps = (f"{norms[rank]:.3g} on rank {rank} (usually {usual:.3g})" for rank, usual in outliers.items())
             self._display.warn(f"in epoch {epoch} the gradient norm jumped to {', '.join(jumps)}")
         return record, costs, int(max(signals))
 

@@ -47,9 +47,7 @@ def explain_non_finite(trainer: Trainer, epoch: int, norms: Sequence[float]) -> 
         ranks = [rank for rank, norm in enumerate(norms) if not math.isfinite(norm)]
         if not ranks:
             return f"{start} The sum over the ranks overflowed or was corrupted: lower train.lr."
-        return (
-            f"{start} It came from {name_ranks(ranks)} and did not recur in a second try: check the hardware."
-        )
+        return f"{start} It came from {name_ranks(ranks)} and did not recur in a second try: check the hardware."
     first = min(filter(None, sightings))
     ranks = [rank for rank, sighting in enumerate(sightings) if sighting == first]
     return (

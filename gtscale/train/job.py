@@ -112,18 +112,12 @@ def choose_device(config: Config) -> tuple[torch.device, str]:
     local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     gpus = 0 if config.train.device == "cpu" else torch.cuda.device_count()
     if config.train.device == "cuda" and not gpus:
-        raise UserError(
-            f"train.device is cuda, but torch {torch.__version__} sees no GPU: set train.device=cpu"
-        )
+        raise UserError(f"train.device is cuda, but torch {torch.__version__} sees no GPU: set train.device=cpu")
     gpu_ranks = local_ranks - config.parallel.cpu_ranks
     if gpu_ranks < 0:
-        raise UserError(
-            f"parallel.cpu_ranks is {config.parallel.cpu_ranks}, but this host has {local_ranks} ranks"
-        )
+        raise UserError(f"parallel.cpu_ranks is {config.parallel.cpu_ranks}, but this host has {local_ranks} ranks")
     if not gpus or local_rank >= gpu_ranks:
         return torch.device("cpu"), "gloo"
     if gpu_ranks > gpus and local_rank == 0:
-        warnings.warn(
-            f"{gpu_ranks} ranks share {gpus} GPUs, so they talk over Gloo, which is slow", stacklevel=1
-        )
+        warnings.warn(f"{gpu_ranks} ranks share {gpus} GPUs, so they talk over Gloo, which is slow", stacklevel=1)
     return torch.device("cuda", local_rank % gpus), "nccl" if gpu_ranks == local_ranks <= gpus else "gloo"

@@ -26,9 +26,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     memory = PeakMemory(job.device)
     dataset = data.load(config.data)
     if not dataset.train.any():
-        raise UserError(
-            f"{dataset.name} has no labelled training node: give labels, or data.labels=random for timing"
-        )
+        raise UserError(f"{dataset.name} has no labelled training node: give labels, or data.labels=random for timing")
     output = config.output or default_folder(config, dataset.name)
     config = config.model_copy(update={"output": output})
     described = guards.describe(config, dataset)
@@ -180,7 +178,5 @@ def _undefined_metrics(trainer: Trainer, dataset: data.Dataset) -> list[str]:
         if not len(labels):
             found.append(f"the {name} split is empty, so it has no score")
         elif skipped := [dataset.targets[target] for target in trainer.task.undefined(labels)]:
-            found.append(
-                f"{trainer.task.metric} skips {', '.join(skipped)}: only one class in the {name} split"
-            )
+            found.append(f"{trainer.task.metric} skips {', '.join(skipped)}: only one class in the {name} split")
     return found

@@ -24,9 +24,7 @@ def starting_point(config: Config, described: Description, folder: RunFolder | N
     state, epochs = checkpoint.state, config.train.epochs
 
     changed = differences(described, state.job)
-    if fixed := [
-        text for key, text in changed.items() if key not in _FREE and not key.startswith("parallel.")
-    ]:
+    if fixed := [text for key, text in changed.items() if key not in _FREE and not key.startswith("parallel.")]:
         raise UserError(
             f"{config.output} holds another run: {'; '.join(fixed)}. To resume it, train with "
             f"{config.output / 'config.yaml'} and its data. For a new run, set output=FOLDER."

@@ -40,7 +40,10 @@ def noting_signals(pulse: Pulse, watched: bool) -> Iterator[None]:
         handlers = {number: signal.signal(number, note) for number in wanted}
     try:
         yield
+    except BaseException:
+        if watched:  # The rank must outlive torchrun's SIGTERM to say why the job ends.
+            handlers.clear()
+        raise
     finally:
-        if not watched:  # A rank must outlive torchrun's SIGTERM to say why the job ends.
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

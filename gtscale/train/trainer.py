@@ -32,9 +32,7 @@ class Step(NamedTuple):
 class Trainer:
     """Every rank must make the same calls."""
 
-    def __init__(
-        self, config: Config, dataset: Dataset, job: Job, partition: Partition | None = None
-    ) -> None:
+    def __init__(self, config: Config, dataset: Dataset, job: Job, partition: Partition | None = None) -> None:
         self.config, self.job = config, job
         self.task = task_of(dataset, job.device)
         self.model = build_model(config, dataset).to(job.device)
@@ -72,9 +70,7 @@ class Trainer:
         if train.edge_dropout:
             part = part.dropping_edges(train.edge_dropout, make_key(train.seed, epoch, "edges"))
         losses = self.task.losses(self.outputs(part).index_select(0, split.rows), split.labels)
-        loss = part.mean(
-            losses if split.labelled is None else losses.flatten().index_select(0, split.labelled)
-        )
+        loss = part.mean(losses if split.labelled is None else losses.flatten().index_select(0, split.labelled))
         loss.backward()
         return loss.detach()
 
@@ -83,9 +79,7 @@ class Trainer:
             return self.model(self.data.features, part, *self.data.edge_attr).float()
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(
-            self.job.device.type, torch.bfloat16, enabled=self.config.train.precision == "bf16"
-        )
+        return torch.autocast(self.job.device.type, torch.bfloat16, enabled=self.config.train.precision == "bf16")
 
     @torch.no_grad()
     def evaluate(self) -> dict[str, float | None]:

@@ -14,13 +14,13 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from gtscale.config import ParallelConfig
 from gtscale.train import causes, launcher
-from gtscale.train.board import TICK, Board, Cause, NoAnswerError, Status, store_host
+from gtscale.train.board import ANSWER_SECONDS, TICK, Board, Cause, NoAnswerError, Status, store_host
 from gtscale.train.stopping import SIGNALS, Pulse, Stopped
 
 ORPHAN_SECONDS = 20  # for ending the step and saving, once the launcher is gone
 BACKSTOP_SECONDS = 30  # torch gives up this much later than the watch, which can say who is to blame
+_CONNECT_SECONDS = 20
 _ROLL_CALL_SECONDS = 4 * TICK
 
 _running: "Watch | None" = None
@@ -30,33 +30,36 @@ def fail(error: BaseException) -> NoReturn:
     """Ends the job for an exception on this rank's main thread."""
     for number in SIGNALS:  # torchrun sends SIGTERM as soon as one rank has exited.
         signal.signal(number, signal.SIG_IGN)
-    watch = _running or Watch(Pulse(), ParallelConfig().timeout)
+    if (watch := _running) is None:  # A mistake in the config comes before the job is joined.
+        Watch(Pulse(), _CONNECT_SECONDS).end(causes.raised(error, None), _CONNECT_SECONDS)
     cause = causes.raised(error, watch.pulse.epoch)
     if causes.is_lost_contact(error):
-        cause = watch.roll_call(None) or cause
+        cause = watch.roll_call(watch.timeout if causes.is_timeout(error) else None) or cause
     watch.end(cause)
 
 
 class Watch:
     def __init__(self, pulse: Pulse, timeout: float) -> None:
-        self.pulse, self._timeout = pulse, timeout
+        self.pulse, self.timeout = pulse, timeout
         self._board = Board(timeout + BACKSTOP_SECONDS)
         self._rank, self._ranks = launcher.launched_rank(), launcher.launched_ranks()
         self._siblings: dict[int, Status] = {}  # the ranks of this launcher
         self._frozen: list[Status] = []
         self._clock, self._changed = 0.0, dict[str, tuple[object, float]]()
         self._closed, self._ending = threading.Event(), threading.Lock()
+        self._signals, self._wakeup = socket.socketpair()
+        self._signals.setblocking(False)
+        self._wakeup.setblocking(False)
         self._thread = threading.Thread(target=self._watch, daemon=True)
 
     def start(self) -> None:
         """On the main thread."""
         global _running
         _running = self
-        # A Python handler runs only when the main thread does. This descriptor is written to at once.
-        self._signals, wakeup = os.pipe()
-        for descriptor in (self._signals, wakeup):
-            os.set_blocking(descriptor, False)
-        signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+        # A Python handler runs only when the main thread does. This socket is written to at once.
+        signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
+        if launcher.is_orphan():
+            self.end(causes.orphaned())
         atexit.register(self.close)  # A thread inside torch would abort the interpreter's shutdown.
         self._thread.start()
 
@@ -66,12 +69,16 @@ class Watch:
         self._closed.set()
         self._thread.join()
         self._board.close()
+        atexit.unregister(self.close)
+        signal.set_wakeup_fd(-1)
+        self._signals.close()
+        self._wakeup.close()
 
-    def end(self, cause: Cause) -> NoReturn:
+    def end(self, cause: Cause, seconds: float = ANSWER_SECONDS) -> NoReturn:
         """The first cause that any rank proposes is printed, by that rank. Then the process exits."""
         self._ending.acquire()  # The other thread waits here for the exit.
         try:
-            cause, agreed = self._board.propose(cause), True
+            cause, agreed = self._board.propose(cause, seconds), True
         except NoAnswerError:
             agreed = False
         first_here = launcher.record_exit(cause.status, cause.culprit == self._rank)
@@ -124,7 +131,7 @@ class Watch:
     def _look(self) -> Cause | None:
         pulse, orphan = self.pulse, launcher.is_orphan()
         with suppress(BlockingIOError):
-            for number in set(os.read(self._signals, 256)).intersection(SIGNALS):
+            for number in set(self._signals.recv(256)).intersection(SIGNALS):
                 pulse.stop_signal = number
         if orphan:
             pulse.stop_signal = pulse.stop_signal or signal.SIGTERM
@@ -147,8 +154,8 @@ class Watch:
             return causes.cut_off()
         # Set-up has no deadline, since preparing a graph can take hours. Ranks must only stay alive in it.
         idle = self._seconds_since("epoch", pulse.epoch)
-        if max(silence, 0 if pulse.epoch is None else idle) > self._timeout:
-            return self.roll_call(self._timeout)
+        if max(silence, 0 if pulse.epoch is None else idle) > self.timeout:
+            return self.roll_call(self.timeout)
         return None
 
     def _listen(self) -> float:

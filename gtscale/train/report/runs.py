@@ -132,7 +132,7 @@ def _read_lines(path: Path) -> list[Line]:
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    found = {}
+    found: dict[str, Any] = {}
     for key, value in values.items():
         found |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
     return found
