@@ -16,9 +16,7 @@ class AGNNConv(nn.Module):
 
     beta: Tensor
 
-    def __init__(
-        self, requires_grad: bool = True, add_self_loops: bool = True, *, kernel: Kernel = "fused"
-    ) -> None:
+    def __init__(self, requires_grad: bool = True, add_self_loops: bool = True, *, kernel: Kernel = "fused") -> None:
         super().__init__()
         self.requires_grad, self.add_self_loops, self.kernel = (
             requires_grad,

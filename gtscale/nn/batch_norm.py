@@ -43,9 +43,7 @@ def _moments(x: Tensor, collectives: Collectives) -> tuple[Tensor, Tensor, Tenso
     """Each rank's centred moments are merged in fp64, so a large mean does not swallow the variance."""
     sums = x.new_zeros(3, x.shape[1], dtype=torch.float64)
     if len(x):
-        variance, mean = (
-            moment.double() for moment in torch.var_mean(x.to(sum_type(x.dtype)), 0, correction=0)
-        )
+        variance, mean = (moment.double() for moment in torch.var_mean(x.to(sum_type(x.dtype)), 0, correction=0))
         sums = len(x) * torch.stack([torch.ones_like(mean), mean, variance + mean.square()])
     count, total, squares = collectives.all_reduce(sums)
     mean = total / count
@@ -56,9 +54,7 @@ class _Standardise(torch.autograd.Function):
     """`(x - mean) * scale`, with the gradient that flows through both statistics to every rank."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, mean: Tensor, scale: Tensor, count: Tensor, collectives: Collectives
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, mean: Tensor, scale: Tensor, count: Tensor, collectives: Collectives) -> Tensor:
         out = (x - mean).mul_(scale)
         ctx.collectives = collectives
         ctx.save_for_backward(out, scale, count)

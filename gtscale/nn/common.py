@@ -58,11 +58,7 @@ def check_kernel(kernel: Kernel) -> Kernel:
 
 class _Lazy(nn.LazyLinear):
     def initialize_parameters(self, input: Tensor) -> None:
-        if (
-            nn.parameter.is_lazy(self.weight)
-            and self.bias is not None
-            and not nn.parameter.is_lazy(self.bias)
-        ):
+        if nn.parameter.is_lazy(self.weight) and self.bias is not None and not nn.parameter.is_lazy(self.bias):
             self.bias = nn.UninitializedParameter()  # PyG's state_dict sizes the bias of an unused map.
         super().initialize_parameters(input)
 

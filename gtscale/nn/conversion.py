@@ -160,7 +160,5 @@ def _check_behaves_as(layer: Any, original: Any) -> None:
         raise ValueError("has hooks, or is being explained: add hooks after converting")
     for key, child in layer.named_children():  # Our layers read some weights without calling their module.
         hooks = len(child._forward_hooks) + len(child._forward_pre_hooks) - hasattr(child, "_hook")
-        if key != "aggr_module" and (
-            hooks or type(child).forward not in (pyg.Linear.forward, nn.Linear.forward)
-        ):
+        if key != "aggr_module" and (hooks or type(child).forward not in (pyg.Linear.forward, nn.Linear.forward)):
             raise ValueError(f"has a {key} that is not a plain linear map")

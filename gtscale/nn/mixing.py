@@ -32,8 +32,9 @@ _ALONG: dict[str, tuple[int, int | None]] = {
     }.items()
     for name in names.split()
 }
-_PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot", "_sparse_mm"}
-_BATCHED = {"linear", "layer_norm", "rms_norm"}  # They work along the last axis.
+_PRODUCTS = {"matmul", "mm", "bmm", "mv", "dot", "sparse_mm", "spmm"}
+_ALONG_LAST = {"conv1d", "avg_pool1d", "max_pool1d", "adaptive_avg_pool1d", "instance_norm", "group_norm"}
+_LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 _ATTENTION = {"scaled_dot_product_attention": -2, "multi_head_attention_forward": 0}
 _RANDOM = {
     *("rand_like", "randn_like", "randint_like", "bernoulli", "normal", "uniform", "multinomial"),
@@ -66,9 +67,7 @@ def refuse(problem: str, fix: str) -> NoReturn:
     raise UserError(f"{frame.filename}, line {frame.lineno}{through}: on a shard, {problem}. {fix}.")
 
 
-def _mixes(
-    name: str, operands: list[Any], args: Sequence[Any], kwargs: Mapping[str, Any], axis_of: RowAxis
-) -> bool:
+def _mixes(name: str, operands: list[Any], args: Sequence[Any], kwargs: Mapping[str, Any], axis_of: RowAxis) -> bool:
     def lies_at(x: Any, dim: int) -> bool:
         return (axis := axis_of(x)) is not None and axis == dim % x.dim()
 
@@ -86,8 +85,16 @@ def _mixes(
     if name in _PRODUCTS:
         a, b = operands[:2]
         return lies_at(a, -1) or lies_at(b, -2) or (lies_at(a, -2) and lies_at(b, -1))
-    if name in _BATCHED:
-        return lies_at(operands[0], -1) or (name == "linear" and axis_of(operands[1]) is not None)
+    if name == "linear":
+        return lies_at(operands[0], -1) or axis_of(operands[1]) is not None
+    if name in _ALONG_LAST:
+        return lies_at(operands[0], -1)
+    if name in ("layer_norm", "rms_norm"):
+        return any(lies_at(operands[0], ~back) for back in range(len(operands[1])))
+    if name in ("lstm", "gru"):  # Their last argument is batch_first.
+        return lies_at(operands[0], -2 if args[-1] else 0)
+    if name.endswith(_LOSSES):
+        return kwargs.get("reduction") != "none"
     if name in _ATTENTION:
         return any(lies_at(x, _ATTENTION[name]) for x in operands[:3])
     if name == "einsum":

@@ -46,6 +46,7 @@ class Forward:
     seed: int | None
     is_open: bool = True
     _task: int = field(default_factory=lambda: _backward_task())
+    _wants_gradients: bool = field(default_factory=torch.is_grad_enabled)
     _drawn: int = 0
     _draws: dict[int, dict[int, int]] = field(default_factory=dict)
 
@@ -58,12 +59,22 @@ class Forward:
         """A checkpointed region of it is running again."""
         return _backward_task() not in (-1, self._task)
 
+    def check_replayable(self) -> None:
+        """Saved-tensor hooks give back plain tensors, and a reentrant replay would not notice."""
+        is_reentrant = self._wants_gradients and not torch.is_grad_enabled()
+        if is_reentrant and torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            raise UserError(
+                "a converted model cannot replay a reentrant checkpoint inside another checkpoint or under "
+                "saved-tensor hooks (save_on_cpu): remove one of the two"
+            )
+
     def draw(self, history: int) -> Tensor:
         """The key of the next mask. Masks are numbered in the order of the calls, which all ranks share.
 
         A replay finds its number by the history of the input. Where several calls had the same input, a
         ticket from torch's generator, which checkpointing rewinds, tells them apart.
         """
+        self.check_replayable()
         earlier, ticket = self._draws.setdefault(history, {}), int(random_key())
         if self.seed is None:
             self.seed = ticket
@@ -212,6 +223,7 @@ def _batch_norm(
         running_mean, running_var = (x if x is None else x.clone() for x in (running_mean, running_var))
     part, state = mark.forward.part, (running_mean, running_var, weight, bias)
     if training and part is not None and mark.forward.is_sharded:
+        mark.forward.check_replayable()
         out = batch_norm(part.collectives, mark.axis.copies, unmarked(input), *state, momentum, eps)
     else:
         out = func(input, *state, training, momentum, eps)

@@ -97,7 +97,7 @@ class Watcher:
         if torch.compiler.is_compiling():
             _refuse_to_compile()
         leaves = _leaves((args, kwargs))
-        graph = next(filter(_is_graph, leaves), None)
+        graph = min(filter(_is_graph, leaves), key=torch.is_tensor, default=None)
         if graph is None or _running(leaves, module) is not None:
             return None
         tensors = [x for x in leaves if isinstance(x, Tensor) and x.layout == torch.strided]
@@ -141,13 +141,9 @@ class Watcher:
         if mark and isinstance(layer, Dropout) and len(leaves) == 1:
             kwargs["graph"] = mark.forward.part
         vars(layer)["_mark"] = mark
-        return tree_map(
-            lambda x: _plain_shard(x) if isinstance(x, _WatchedShard) else unmarked(x), (args, kwargs)
-        )
+        return tree_map(lambda x: _plain_shard(x) if isinstance(x, _WatchedShard) else unmarked(x), (args, kwargs))
 
-    def _leave_layer(
-        self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor
-    ) -> Tensor:
+    def _leave_layer(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) -> Tensor:
         mark = vars(layer).pop("_mark", None)
         return out if mark is None else marked(out, mark._replace(axis=mark.forward.nodes), (args, kwargs))
 

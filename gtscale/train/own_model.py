@@ -105,9 +105,7 @@ def _how_edges_are_passed(model: nn.Module, name: str | None, edge_dim: int | No
     if len(parameters) == 1 and next(iter(parameters.values())).kind != Parameter.VAR_POSITIONAL:
         return "data"
     further = list(parameters.values())[2:]
-    required = [
-        x.name for x in further if x.default is x.empty and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)
-    ]
+    required = [x.name for x in further if x.default is x.empty and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
     if len(required) > (edge_dim is not None):
         raise UserError(
             f"model.class {name}: forward needs {', '.join(required)}, but gets only x, edge_index and, "
@@ -191,6 +189,4 @@ def _size_lazy_weights(model: nn.Module, name: str | None, width: int, edge_dim:
     model.eval()(torch.ones(3, width), part, *([] if edge_dim is None else [torch.ones(2, edge_dim)]))
     model.train()
     if unused := [key for key, weight in model.named_parameters() if nn.parameter.is_lazy(weight)]:
-        raise UserError(
-            f"model.class {name}: {unused[0]} is lazy and never used. Give its size, or remove it"
-        )
+        raise UserError(f"model.class {name}: {unused[0]} is lazy and never used. Give its size, or remove it")

@@ -29,9 +29,7 @@ def load_run(run: Path, out: Path, overrides: Sequence[str] = ()) -> Config:
     """The run's config, fit for the ranks and devices that are launched now."""
     for name in ("config.yaml", "best.safetensors"):
         if not (run / name).is_file():
-            raise UserError(
-                f"{run} has no {name}: give the folder of a run that has been evaluated at least once"
-            )
+            raise UserError(f"{run} has no {name}: give the folder of a run that has been evaluated at least once")
     check_destination(out)
     trained, changes = load_config(run / "config.yaml"), [f"parallel.{change}" for change in _FORGOTTEN]
     if launched_ranks() == 1 or trained.parallel.strategy == "single":
@@ -45,7 +43,9 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
     """Every rank calls it, and the first one writes. Returns the number of rows."""
     dataset = data.load(config.data)
     weights = _best_weights(run / "best.safetensors", dataset)
-    trainer = Trainer(plan_job(config, dataset, job).config, dataset, job)
+    if config.parallel.strategy == "auto":
+        config = plan_job(config, dataset, job).config
+    trainer = Trainer(config, dataset, job)
     try:
         trainer.model.load_state_dict(weights)
     except RuntimeError as error:
@@ -63,9 +63,7 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
 
     with ExitStack() as stack:
         table = stack.enter_context(PredictionTable(out, dataset)) if job.leads else None
-        for start, (outputs, *rest) in _in_node_order(
-            columns, trainer.data.part.nodes, dataset.num_nodes, job
-        ):
+        for start, (outputs, *rest) in _in_node_order(columns, trainer.data.part.nodes, dataset.num_nodes, job):
             if table is not None:
                 table.append(start, trainer.task.scores(outputs.double()).cpu(), *(x.cpu() for x in rest))
     return dataset.num_nodes
@@ -102,18 +100,14 @@ def _input_of_last_layer(model: nn.Module) -> Iterator[list[Tensor]]:
         found[:] = [unmarked(x).flatten(1)] if isinstance(x, Tensor) and x.dim() > 1 else []
 
     # A convolution returns after the linear maps inside it, so it has the last word.
-    layers = [
-        x for x in model.modules() if isinstance(x, (*CONVS, nn.Linear)) or type(x).__name__ == "Linear"
-    ]
+    layers = [x for x in model.modules() if isinstance(x, (*CONVS, nn.Linear)) or type(x).__name__ == "Linear"]
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(keep, with_kwargs=True))
         yield found
 
 
-def _in_node_order(
-    columns: list[Tensor], nodes: Tensor, total: int, job: Job
-) -> Iterator[tuple[int, list[Tensor]]]:
+def _in_node_order(columns: list[Tensor], nodes: Tensor, total: int, job: Job) -> Iterator[tuple[int, list[Tensor]]]:
     """Every rank's rows, a range of node ids at a time, so that no rank holds them all."""
     step = max(1, _CHUNK_VALUES // sum(x.shape[1] for x in columns))
     starts, (ids, rows) = range(0, total, step), nodes.sort()

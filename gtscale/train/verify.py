@@ -116,9 +116,7 @@ def _run_pyg(config: Config, dataset: Dataset, model: nn.Module, sample: Sample)
     try:
         outputs = twin(sample.x, sample.edge_index, *([] if sample.edge_attr is None else [sample.edge_attr]))
     except (AttributeError, TypeError) as error:
-        raise UserError(
-            f"{config.model.class_} needs a shard, so PyG cannot run it ({error}): pass --no-pyg"
-        ) from None
+        raise UserError(f"{config.model.class_} needs a shard, so PyG cannot run it ({error}): pass --no-pyg") from None
     _losses(outputs, torch.arange(len(sample.x)), len(sample.x)).mean().backward()
     return _result(twin, outputs)
 

@@ -83,16 +83,12 @@ def test_attention_dropout_is_pyg_with_the_same_mask(of, backend, monkeypatch):
             patch.setattr(torch.nn.functional, "dropout", lambda weights, mask=mask, **_: weights * mask)
             expected = results(theirs, *of.inputs(), dtype=torch.float64)
         assert_same(results(ours, *of.inputs()), expected)
-        assert_same(
-            results(ours.eval(), *of.inputs()), results(theirs.eval(), *of.inputs(), dtype=torch.float64)
-        )
+        assert_same(results(ours.eval(), *of.inputs()), results(theirs.eval(), *of.inputs(), dtype=torch.float64))
 
 
 @pytest.mark.parametrize("of", CASES)
 def test_a_fresh_layer_has_pygs_weights_in_name_shape_and_spread(of):
-    wide = Case(
-        of.layer, of.options | ({} if of.layer == "AGNNConv" else {"out_channels": 200}), of.edge_shape
-    )
+    wide = Case(of.layer, of.options | ({} if of.layer == "AGNNConv" else {"out_channels": 200}), of.edge_shape)
     torch.manual_seed(0)
     ours, theirs = (getattr(home, of.layer)(**wide.options) for home in (gtscale.nn, torch_geometric.nn))
     for layer in (ours, theirs):
@@ -101,9 +97,7 @@ def test_a_fresh_layer_has_pygs_weights_in_name_shape_and_spread(of):
         for name, weight in theirs.state_dict().items():
             in_use = not torch.nn.parameter.is_lazy(theirs.state_dict()[name.replace(".bias", ".weight")])
             if in_use and weight.numel() >= 200:
-                assert ours.state_dict()[name].std().item() == pytest.approx(weight.std().item(), rel=0.2), (
-                    name
-                )
+                assert ours.state_dict()[name].std().item() == pytest.approx(weight.std().item(), rel=0.2), name
         ours.reset_parameters()
     theirs.load_state_dict(ours.state_dict(), strict=True)
 

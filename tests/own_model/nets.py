@@ -45,7 +45,7 @@ class Net(nn.Module):
                 inputs = layers[-1], edge_index, edge_attr
                 layers.append(checkpoint(self.block, *inputs, use_reentrant=self.reentrant))
         x = F.dropout(torch.stack(layers), self.p, self.training).mean(0)
-        return self.head(self.rest(F.normalize(x), edge_index))
+        return self.head(self.rest(F.dropout(2 * F.normalize(x), self.p, self.training, True), edge_index))
 
 
 class Custom(nn.Module):

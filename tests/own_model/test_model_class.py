@@ -88,9 +88,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_module_in_the_working_directory_is_found(folder):
-    (folder / "here_only.py").write_text(
-        "import gtscale\ndef make(width): return gtscale.nn.SAGEConv(6, width)"
-    )
+    (folder / "here_only.py").write_text("import gtscale\ndef make(width): return gtscale.nn.SAGEConv(6, width)")
     assert build(small("model.class=here_only:make", "model.args.width=3")).out_channels == 3
 
 

@@ -7,6 +7,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import CheckpointError, checkpoint
 from torch_geometric.utils import add_self_loops, dropout_edge
 
 import gtscale
@@ -120,6 +121,11 @@ def on_two_ranks(model, call=lambda model, x, part: part.gather(model(x, part)))
         (lambda x, g: nn.MultiheadAttention(4, 2)(x, x, x)[0], "`multi_head_attention_forward`"),
         (lambda x, g: pyg.global_mean_pool(x, None), r"PyG's global_mean_pool.*`mean`"),
         (lambda x, g: pyg.global_add_pool(x, torch.zeros(len(x)).long()), r"global_add_pool.*`scatter_add`"),
+        (lambda x, g: torch.sparse.mm(torch.eye(len(x)).to_sparse(), x), "`sparse_mm`"),
+        (lambda x, g: F.layer_norm(x, x.shape), "`layer_norm`"),
+        (lambda x, g: F.avg_pool1d(x.T, 2), "`avg_pool1d`"),
+        (lambda x, g: nn.GRU(4, 4)(x)[0], "`gru`"),
+        (lambda x, g: F.cross_entropy(x, x.argmax(1)), "`cross_entropy`"),
         (lambda x, g: x[:3], "indexing"),
         (lambda x, g: x[torch.tensor([0, 1])], "indexing"),
         (lambda x, g: x + torch.randn_like(x), "`randn_like` draws noise"),
@@ -154,6 +160,7 @@ def masked(x, graph):
         lambda x, g: x[:, torch.tensor([1, 0])] + x[: len(x), :2] + x.topk(2).values + x[None][0, :, :2],
         lambda x, g: F.scaled_dot_product_attention(*[x.view(-1, 2, 2)] * 3).flatten(1),
         lambda x, g: F.layer_norm(x, (4,)) if x.isfinite().all() else None,
+        lambda x, g: F.mse_loss(x, 2 * x, reduction="none"),
         masked,
     ],
 )
@@ -183,3 +190,11 @@ def test_attention_weights_are_refused():
 def test_compiling_is_refused():
     with pytest.raises(UserError, match=r"cannot run under torch\.compile"):
         torch.compile(convert(nets.Step()), backend="eager")(X, GRAPH)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_replay_that_would_lose_its_masks_is_refused(reentrant):
+    model = convert(nets.Step(lambda x, graph: checkpoint(F.dropout, x, use_reentrant=reentrant).square()))
+    error = UserError if reentrant else CheckpointError
+    with pytest.raises(error, match="checkpoint"), torch.autograd.graph.save_on_cpu():
+        model(X, GRAPH).sum().backward()
