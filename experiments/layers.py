@@ -1,0 +1,99 @@
+"""gtscale's attention layers beside PyG's on tolokers: forward + backward, time and peak memory.
+
+Each case runs in a process of its own, on the same weights and inputs. Memory is the peak above the level
+after the inputs are made, so ours includes building the graph and its transpose.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import gtscale
+from experiments.harness import data_folder, figure, grouped_bars, last_json_line, measure, processor, report
+from gtscale.train.memory import PeakMemory
+
+WIDTH, HEADS, EDGE_FEATURES = 128, 8, 8
+_SHAPE = {"in_channels": WIDTH, "out_channels": WIDTH // HEADS, "heads": HEADS}
+LAYERS: dict[str, tuple[str, dict[str, int]]] = {
+    "GAT": ("GATConv", _SHAPE),
+    "AGNN": ("AGNNConv", {}),
+    "Transformer, 8 edge features": ("TransformerConv", _SHAPE | {"edge_dim": EDGE_FEATURES}),
+}
+
+
+def run_case(name: str, library: str, device: torch.device) -> dict[str, Any]:
+    import torch_geometric.nn
+
+    graph = np.load(data_folder() / "graphs" / "tolokers" / "tolokers.npz")
+    edges, nodes = torch.from_numpy(graph["edges"].T).long(), len(graph["node_labels"])
+    edge_index = torch.cat([edges, edges.flip(0)], 1).to(device)
+    kind, options = LAYERS[name]
+    torch.manual_seed(0)
+    layer = getattr(torch_geometric.nn, kind)(**options).to(device)
+    layer = gtscale.nn.convert(layer) if library == "gtscale" else layer
+    x, grad = torch.randn(nodes, WIDTH).to(device).requires_grad_(), torch.randn(nodes, WIDTH).to(device)
+    edge_attr = [torch.rand(edge_index.shape[1], EDGE_FEATURES).to(device)] if "edge_dim" in options else []
+
+    def step() -> float:
+        layer.zero_grad()
+        x.grad = None
+        layer(x, edge_index, *edge_attr).backward(grad)
+        assert x.grad is not None
+        return x.grad.norm().item()  # It also waits for the device.
+
+    memory = PeakMemory(device)
+    memory.restart()
+    norm = step()
+    return {"seconds": measure(step).median, "bytes": memory.bytes(), "norm": norm, "edges": edge_index.shape[1]}
+
+
+def compare(name: str, device: str) -> list[dict[str, Any]]:
+    command = [sys.executable, "-m", "experiments.layers", "--device", device, "--case", name]
+    found = {library: last_json_line([*command, library]) for library in ("PyG", "gtscale")}
+    theirs = found["PyG"]
+    if abs(found["gtscale"]["norm"] / theirs["norm"] - 1) > 1e-4:
+        sys.exit(f"{name}: the gradients differ, so the times mean nothing: {found}")
+    return [
+        {
+            "layer": name,
+            "library": library,
+            "ms": 1e3 * case["seconds"],
+            "speed-up": theirs["seconds"] / case["seconds"],
+            "peak MB": case["bytes"] / 1e6,
+            "in edges x width tensors": case["bytes"] / (case["edges"] * WIDTH * 4),
+        }
+        for library, case in found.items()
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--out", type=Path, default=Path("results/layers.csv"))
+    parser.add_argument("--case", nargs=2, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if args.case:
+        name, library = args.case
+        print(json.dumps(run_case(name, library, torch.device(args.device))))
+        return
+
+    cpu = f"{processor()}, {torch.get_num_threads()} threads"
+    hardware = cpu if args.device == "cpu" else torch.cuda.get_device_name(args.device)
+    title = f"tolokers, width {WIDTH}, fp32, forward + backward ({hardware})"
+    print(title)
+    rows = [row for name in LAYERS for row in compare(name, args.device)]
+    report(rows, args.out)
+    canvas, panels = figure(2)
+    for axes, value in zip(panels, ("ms", "peak MB"), strict=True):
+        grouped_bars(axes, rows, "layer", "library", value)
+    canvas.suptitle(title, fontsize=10)
+    canvas.savefig(args.out.with_suffix(".png"))
+
+
+if __name__ == "__main__":
+    main()
