@@ -1,5 +1,7 @@
 """Tests that take `backend` run on every backend. Its value is the device for their tensors."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -8,6 +10,7 @@ from gtscale.kernels import cpu
 from gtscale.kernels.cuda import CudaBackend, Tuning
 from gtscale.kernels.dispatch import use_backend
 from gtscale.kernels.reference import ReferenceBackend
+from tests.cuda.conftest import needs_gpu
 from tests.cuda.emulator import EmulatedBackend
 
 # With the default degrees, most small graphs would have only short rows. These give them every kind.
@@ -25,24 +28,22 @@ def cuda_cases(kind, *marks):
     return [pytest.param(f"{kind}-{tuning}".rstrip("-"), marks=marks) for tuning in CUDA_TUNINGS]
 
 
+@cache
+def build(name):
+    kind, _, variant = name.partition("-")
+    if kind in ("emulated", "cuda"):
+        return (CudaBackend if kind == "cuda" else EmulatedBackend)(CUDA_TUNINGS[variant])
+    return cpu.CpuBackend(variant) if kind == "cpu" else ReferenceBackend()
+
+
 @pytest.fixture(
-    scope="module",
     params=[
         "reference",
         *(f"cpu-{variant}" for variant in cpu_variants()),
         *cuda_cases("emulated"),
-        *cuda_cases(
-            "cuda", pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
-        ),
+        *cuda_cases("cuda", *needs_gpu),
     ],
 )
 def backend(request):
-    kind, _, variant = request.param.partition("-")
-    build = {
-        "reference": ReferenceBackend,
-        "cpu": lambda: cpu.CpuBackend(variant),
-        "emulated": lambda: EmulatedBackend(CUDA_TUNINGS[variant]),
-        "cuda": lambda: CudaBackend(CUDA_TUNINGS[variant]),
-    }
-    with use_backend(build[kind]()):
-        yield torch.device("cuda", 0) if kind == "cuda" else torch.device("cpu")
+    with use_backend(build(request.param)):
+        yield torch.device("cuda", 0) if request.param.startswith("cuda") else torch.device("cpu")
