@@ -34,9 +34,7 @@ def fused(edge_index: Tensor, nodes: int) -> peers.Attend:
 
 def unfused(edge_index: Tensor, nodes: int) -> peers.Attend:
     graph = gtscale.Graph.from_edge_index(edge_index, nodes)
-    return lambda q, k, v: gtscale.spmm(
-        gtscale.edge_softmax(gtscale.sddmm(q * DIM**-0.5, k, graph), graph), v, graph
-    )
+    return lambda q, k, v: gtscale.spmm(gtscale.edge_softmax(gtscale.sddmm(q * DIM**-0.5, k, graph), graph), v, graph)
 
 
 def compiled_pyg(edge_index: Tensor, nodes: int) -> peers.Attend:
@@ -51,14 +49,10 @@ def copy_bandwidth(device: torch.device) -> float:
     """Bytes read and written a second."""
     source = torch.ones(2**31 if device.type == "cuda" else 2**26, dtype=torch.uint8, device=device)
     copy, repeats = torch.empty_like(source), 8 if device.type == "cuda" else 1
-    return (
-        2 * repeats * len(source) / seconds_of(lambda: [copy.copy_(source) for _ in range(repeats)], device)
-    )
+    return 2 * repeats * len(source) / seconds_of(lambda: [copy.copy_(source) for _ in range(repeats)], device)
 
 
-def run_case(
-    device: torch.device, graph: str, scale: float, method: str, precision: str, heads: int
-) -> dict[str, Any]:
+def run_case(device: torch.device, graph: str, scale: float, method: str, precision: str, heads: int) -> dict[str, Any]:
     edge_index, nodes = generate(GRAPHS[graph], scale, device)
     step = training_step(METHODS[method](edge_index, nodes), nodes, heads, TYPES[precision], device)
     seconds, peak = seconds_of(step, device), None
@@ -139,9 +133,7 @@ def plot(rows: Sequence[harness.Row], title: str, path: Path) -> None:
         for _, row in sorted(largest.items(), key=lambda item: (item[0][:2], -item[0][2]))
     ]
     canvas, (times, shares) = harness.figure(2, size=(7.0, 4.0))
-    harness.grouped_bars(
-        times, [row for row in labelled if row["heads"] == HEADS], "case", "method", "ns per edge"
-    )
+    harness.grouped_bars(times, [row for row in labelled if row["heads"] == HEADS], "case", "method", "ns per edge")
     ours = [row for row in labelled if row["method"] == "fused"]
     harness.grouped_bars(shares, ours, "case", "shape", "of copy", log=False)
     times.set_title(f"Forward and backward, {HEADS} heads × {DIM}")
@@ -152,9 +144,7 @@ def plot(rows: Sequence[harness.Row], title: str, path: Path) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> None:
     others = [name for name in METHODS if name != "fused"]
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--scale", type=float, help="share of the full size (default: 1, on the CPU 0.0005)")
     parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=list(GRAPHS))
@@ -175,9 +165,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         for row in run(device, options):
             rows.append(row | {"of copy": row["gathered GB/s"] / bandwidth})
-            print(
-                "{graph} at {scale:g}, {type}, {heads} heads, {method}: {ms:.1f} ms".format(**row), flush=True
-            )
+            print("{graph} at {scale:g}, {type}, {heads} heads, {method}: {ms:.1f} ms".format(**row), flush=True)
     finally:  # A peer's failure keeps what was measured.
         if rows:
             print(f"\n{title}")
@@ -185,6 +173,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             plot(rows, title, options.out / "gpu_benchmark.png")
     if device.type == "cuda":
         print(*verdicts(rows), sep="\n")
+    print(f"Wrote gpu_benchmark.csv and .png in {options.out}")
 
 
 if __name__ == "__main__":

@@ -29,9 +29,7 @@ NOISE = 0.02  # A smaller gain does not displace a default.
 Build = Callable[[Tuning], CudaBackend]
 
 
-def sweep(
-    step: Callable[[], object], heads: int, device: torch.device, build: Build
-) -> Iterator[dict[str, Any]]:
+def sweep(step: Callable[[], object], heads: int, device: torch.device, build: Build) -> Iterator[dict[str, Any]]:
     def timed(**settings: int) -> float:
         with use_backend(build(Tuning(**settings))):
             return seconds_of(step, device) * 1e3
@@ -66,9 +64,7 @@ def plot(rows: Sequence[harness.Row], path: Path) -> None:
 
 
 def main(arguments: Sequence[str] | None = None, device: str = "cuda", build: Build = CudaBackend) -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--graphs", nargs="+", choices=GRAPHS, default=list(GRAPHS))
     parser.add_argument("--types", nargs="+", choices=TYPES, default=list(TYPES))
     parser.add_argument("--heads", type=int, default=8)
@@ -81,9 +77,7 @@ def main(arguments: Sequence[str] | None = None, device: str = "cuda", build: Bu
         print(f"{graph} in {precision}", flush=True)
         edge_index, nodes = generate(GRAPHS[graph], options.scale, where)
         step = training_step(fused(edge_index, nodes), nodes, options.heads, TYPES[precision], where)
-        rows += [
-            {"graph": graph, "type": precision} | row for row in sweep(step, options.heads, where, build)
-        ]
+        rows += [{"graph": graph, "type": precision} | row for row in sweep(step, options.heads, where, build)]
         del edge_index, step
     harness.report(rows, options.out / "gpu_sweep.csv")
     plot(rows, options.out / "gpu_sweep.png")

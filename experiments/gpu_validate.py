@@ -63,9 +63,7 @@ def checks(rehearse: bool) -> list[Step]:
             Step(
                 f"compute-sanitizer {tool}",
                 prefix + pytest("tests/cuda/test_paths.py", "-k", "not past_32_bits"),
-                {
-                    "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"
-                },  # Each tensor is then an allocation with its own ends.
+                {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},  # Each tensor is then an allocation with its own ends.
                 no_gpu or ("" if sanitizer else "compute-sanitizer is not on the PATH"),
             )
         )
@@ -110,9 +108,7 @@ def run(step: Step, deadline: float, folder: Path) -> dict[str, Any]:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     started = time.monotonic()
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--minutes", type=float, default=7.8, help="steps still running by then are stopped")
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("results"))
@@ -124,9 +120,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logs.mkdir(parents=True, exist_ok=True)
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        rows = list(
-            pool.map(lambda step: run(step, started + _TEST_SHARE * budget, logs), checks(options.rehearse))
-        )
+        rows = list(pool.map(lambda step: run(step, started + _TEST_SHARE * budget, logs), checks(options.rehearse)))
     left = started + budget - time.monotonic() - _LAST_CASE_SECONDS
     command = [sys.executable, "-m", "experiments.gpu_benchmark", f"--out={out}", f"--seconds={left:.0f}"]
     small = ["--device=cpu", "--against", "unfused", "PyG"] if options.rehearse else []

@@ -15,9 +15,7 @@ template <class T> struct Array {
   i64 row_stride;
   i64 head_stride;
 
-  DEVICE T *at(i64 row, int head) const {
-    return (T *)((char *)data + head * head_stride + row * row_stride);
-  }
+  DEVICE T *at(i64 row, int head) const { return (T *)((char *)data + head * head_stride + row * row_stride); }
 };
 
 // A result that is summed over a row's edges. The segments of hubs write to `partial`, and `merge` adds them.

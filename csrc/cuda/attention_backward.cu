@@ -23,8 +23,8 @@ struct EdgeGradient {
 };
 
 // All lanes must call this.
-DEVICE EdgeGradient differentiate(const Inputs &in, const RowSide &i, const ColumnSide &j, float shift,
-                                  float row_term, const Edge &edge, const EdgeData &data, int head) {
+DEVICE EdgeGradient differentiate(const Inputs &in, const RowSide &i, const ColumnSide &j, float shift, float row_term,
+                                  const Edge &edge, const EdgeData &data, int head) {
   const Score score = score_edge(in, i.q, j.k, i.edge_query, edge, data, head);
   const float weight = __expf(score.value - shift);
   const float d_weight = sum_over_channels(dot(i.d_out, j.v, dot(i.d_edge_out, data.attr))) * score.gain;
@@ -56,9 +56,8 @@ struct FromColumn {
 };
 
 KERNEL backward_rows(Walk walk, Inputs in, Array<const STORAGE> d_out, Array<const float> d_edge_out,
-                     Array<float> terms, Array<const float> out, Array<const float> edge_out,
-                     Array<const float> lse, Target<STORAGE> dq, Target<float> d_edge_query,
-                     Array<float> d_edge_attr, int add_to_attr) {
+                     Array<float> terms, Array<const float> out, Array<const float> edge_out, Array<const float> lse,
+                     Target<STORAGE> dq, Target<float> d_edge_query, Array<float> d_edge_attr, int add_to_attr) {
   const Work work(walk);
   const RowSide i = {work.own<Key>(in.q), work.own<Value>(d_out), work.own<Feature>(in.edge_query),
                      work.own<Feature>(d_edge_out)};
@@ -72,8 +71,7 @@ KERNEL backward_rows(Walk walk, Inputs in, Array<const STORAGE> d_out, Array<con
   sweep(
       walk, work,
       [&](const Edge &edge) {
-        return FromColumn{{work.gather<Key>(in.k, edge), work.gather<Value>(in.v, edge)},
-                          load_edge(in, edge)};
+        return FromColumn{{work.gather<Key>(in.k, edge), work.gather<Value>(in.v, edge)}, load_edge(in, edge)};
       },
       [&](const Edge &edge, const FromColumn &j) {
         const EdgeGradient g = differentiate(in, i, j.side, shift, row_term, edge, j.data, work.head);

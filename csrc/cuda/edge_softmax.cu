@@ -11,8 +11,7 @@ DEVICE Element load_element(const Array<const STORAGE> &x, const Work &work, con
   return load_one(x.at(edge.id, work.head), edge.present);
 }
 
-KERNEL edge_softmax(Walk walk, Array<const STORAGE> scores, Array<STORAGE> out, Array<float> parts,
-                    int resumed) {
+KERNEL edge_softmax(Walk walk, Array<const STORAGE> scores, Array<STORAGE> out, Array<float> parts, int resumed) {
   const Work work(walk);
   const auto fetch = [&](const Edge &edge) { return load_element(scores, work, edge); };
 
@@ -43,8 +42,8 @@ struct Pair {
   Element weight, grad;
 };
 
-KERNEL edge_softmax_backward(Walk walk, Array<const STORAGE> weights, Array<const STORAGE> grad,
-                             Array<STORAGE> out, Array<float> parts, int resumed) {
+KERNEL edge_softmax_backward(Walk walk, Array<const STORAGE> weights, Array<const STORAGE> grad, Array<STORAGE> out,
+                             Array<float> parts, int resumed) {
   const Work work(walk);
   const auto fetch = [&](const Edge &edge) {
     return Pair{load_element(weights, work, edge), load_element(grad, work, edge)};

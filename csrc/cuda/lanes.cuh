@@ -69,8 +69,7 @@ template <class S, class T> DEVICE Share<T, S> load(const T *first, bool wanted)
 }
 
 // `sum` plus this lane's part of a . b. The order is fixed, so the backward pass recomputes the same bits.
-template <class A, class B, class S>
-DEVICE float dot(const Share<A, S> &a, const Share<B, S> &b, float sum = 0.f) {
+template <class A, class B, class S> DEVICE float dot(const Share<A, S> &a, const Share<B, S> &b, float sum = 0.f) {
   UNROLL for (int i = 0; i < S::SIZE; ++i) sum = fmaf(a[i], b[i], sum);
   return sum;
 }

@@ -5,8 +5,8 @@
 
 // The result goes to `narrow` or `wide`, whichever is given. With `softmax`, the segments hold sums of powers
 // about their own peaks, the result is normalised, and `lse` is filled if given.
-KERNEL merge(Walk walk, Array<float> partial, int dim, Array<STORAGE> narrow, Array<float> wide,
-             Array<float> softmax, Array<float> lse) {
+KERNEL merge(Walk walk, Array<float> partial, int dim, Array<STORAGE> narrow, Array<float> wide, Array<float> softmax,
+             Array<float> lse) {
   const i64 thread = i64(blockIdx.x) * BLOCK_THREADS + threadIdx.x, width = i64(walk.heads) * dim;
   if (thread >= walk.num_hubs * width)
     return;

@@ -91,8 +91,7 @@ template <class T, int N> struct Packed {
       __stcs(reinterpret_cast<uint2 *>(to), uint2{p.word[0], p.word[1]});
     } else if constexpr (BYTES >= 16) {
       UNROLL for (int i = 0; i < BYTES / 4; i += 4) {
-        __stcs(reinterpret_cast<uint4 *>(to) + i / 4,
-               uint4{p.word[i], p.word[i + 1], p.word[i + 2], p.word[i + 3]});
+        __stcs(reinterpret_cast<uint4 *>(to) + i / 4, uint4{p.word[i], p.word[i + 1], p.word[i + 2], p.word[i + 3]});
       }
     }
   }

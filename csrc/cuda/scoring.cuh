@@ -18,8 +18,7 @@ struct EdgeData {
 };
 
 DEVICE EdgeData load_edge(const Inputs &in, const Edge &edge) {
-  EdgeData data = {load<Feature>(in.edge_attr.at(edge.id, 0) + Feature::channel(0), edge.present), 1,
-                   edge.id};
+  EdgeData data = {load<Feature>(in.edge_attr.at(edge.id, 0) + Feature::channel(0), edge.present), 1, edge.id};
   if (MASKED && edge.present)
     data.mask = __ldg(in.edge_mask + edge.id);
   if (DROPOUT && (edge.present & (in.noise.ids != nullptr)))
@@ -35,8 +34,8 @@ struct Score {
 };
 
 // All lanes must call this.
-DEVICE Score score_edge(const Inputs &in, const KeyShare &q, const KeyShare &k,
-                        const FeatureShare &edge_query, const Edge &edge, const EdgeData &data, int head) {
+DEVICE Score score_edge(const Inputs &in, const KeyShare &q, const KeyShare &k, const FeatureShare &edge_query,
+                        const Edge &edge, const EdgeData &data, int head) {
   const float raw = sum_over_channels(dot(edge_query, data.attr, ADDITIVE ? q[0] + k[0] : dot(q, k)));
   Score score;
   score.counts = edge.present && data.mask;

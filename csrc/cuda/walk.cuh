@@ -76,8 +76,7 @@ struct Work {
 //
 // `fetch` must only load. IN_FLIGHT fetches and the next step's indices are issued before the first use, so
 // a step waits for memory once.
-template <class Fetch, class Use>
-DEVICE void sweep(const Walk &walk, const Work &work, Fetch fetch, Use use) {
+template <class Fetch, class Use> DEVICE void sweep(const Walk &walk, const Work &work, Fetch fetch, Use use) {
   const int first = work.shared ? team_in_warp() : 0, stride = work.shared ? TEAMS : 1;
   const int with_ids = walk.edge_ids ? work.count : 0;
   const int *indices = walk.indices + work.start;

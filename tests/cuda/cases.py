@@ -53,9 +53,7 @@ def compare(call, backend, device, csr=None, place=lambda x: x, **options):
     return found
 
 
-def attention(
-    backend, csr, make, heads=8, dim=16, value_dim=None, dtype=torch.float32, extras=0, additive=False
-):
+def attention(backend, csr, make, heads=8, dim=16, value_dim=None, dtype=torch.float32, extras=0, additive=False):
     """Forward and backward, with fp32 gradients of k and v. `extras` edge features bring mask and dropout."""
     rows, columns, edges, wide = csr.num_rows, csr.num_columns, csr.num_edges, sum_type(dtype)
     dim, value_dim = 1 if additive else dim, value_dim or dim
@@ -76,9 +74,7 @@ def attention(
         if extras
         else None,
     )
-    outputs = AttentionOutputs(
-        make.blank(wide, *out_shape), extra(make.blank, per_row), make.blank(wide, rows, heads)
-    )
+    outputs = AttentionOutputs(make.blank(wide, *out_shape), extra(make.blank, per_row), make.blank(wide, rows, heads))
     grads = AttentionGradients(
         make.given(dtype, *out_shape),
         extra(make.given, per_row),

@@ -62,13 +62,13 @@ int cuModuleGetFunction(long *function, long module, const char *name) {
 }
 
 // Expects the arguments of `dropout`.
-int cuLaunchKernel(const char *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
-                   unsigned bz, unsigned shared, long stream, long **arguments, void *extra) {
+int cuLaunchKernel(const char *function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                   unsigned shared, long stream, long **arguments, void *extra) {
   if (contexts.size() != 1)
     return INVALID_CONTEXT;
-  printf("%s<<<(%u, %u, %u), (%u, %u, %u), %u, %ld>>>(%ld, %ld, %ld, %ld) in context %ld%s\n", function, gx,
-         gy, gz, bx, by, bz, shared, stream, *arguments[0], *arguments[1], *arguments[2], *arguments[3],
-         contexts.back(), extra ? " with extra" : "");
+  printf("%s<<<(%u, %u, %u), (%u, %u, %u), %u, %ld>>>(%ld, %ld, %ld, %ld) in context %ld%s\n", function, gx, gy, gz, bx,
+         by, bz, shared, stream, *arguments[0], *arguments[1], *arguments[2], *arguments[3], contexts.back(),
+         extra ? " with extra" : "");
   return status(__func__);
 }
 

@@ -33,10 +33,7 @@ def kernels_in(ptx):
 def resources(variant, target):
     """The bytes of local memory and the registers of each kernel."""
     pattern = r"properties for (\w+)\n.*?(\d+) bytes stack frame.*\n.*Used (\d+) registers"
-    found = {
-        name: (int(stack), int(used))
-        for name, stack, used in re.findall(pattern, compiled(variant, target).log)
-    }
+    found = {name: (int(stack), int(used)) for name, stack, used in re.findall(pattern, compiled(variant, target).log)}
     assert found.keys() == set(ENTRIES[variant.source])
     return found
 
@@ -67,9 +64,7 @@ def test_every_variant_compiles_to_wide_loads_without_spills_or_atomics(target, 
 def test_attention_issues_four_neighbours_loads_before_it_uses_one(target, dtype, tmp_path):
     """Left to itself ptxas sinks each load to its use, which no result would show."""
     try:
-        (nvdisasm,) = (
-            path.locate() for path in metadata.files("nvidia-cuda-nvdisasm") if path.name == "nvdisasm"
-        )
+        (nvdisasm,) = (path.locate() for path in metadata.files("nvidia-cuda-nvdisasm") if path.name == "nvdisasm")
     except metadata.PackageNotFoundError:
         pytest.skip("nvidia-cuda-nvdisasm is not installed")
     for variant in plain_attention(dtype):
@@ -105,9 +100,7 @@ def test_structs_are_laid_out_alike_in_python_cpp_and_ptx():
         name = names.get(struct.__name__, struct.__name__)
         checks.append(f"static_assert(sizeof({name}) == {ctypes.sizeof(struct)});")
         for field, kind in struct._fields_:
-            checks.append(
-                f"static_assert(__builtin_offsetof({name}, {field}) == {getattr(struct, field).offset});"
-            )
+            checks.append(f"static_assert(__builtin_offsetof({name}, {field}) == {getattr(struct, field).offset});")
             checks.append(f"static_assert(sizeof({name}::{field}) == {ctypes.sizeof(kind)});")
     emulator.compile_kernels("\n".join(checks), f"-I{compiler.source_folder() / 'cuda'}")
 

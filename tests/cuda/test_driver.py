@@ -61,9 +61,7 @@ def transcript(tmp_path_factory):
     if torch.cuda.is_available():
         pytest.skip("the real driver is here, and the tests marked gpu use it")
     library = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-    library.write_bytes(
-        emulator.build_library((HERE / "libcuda.cpp").read_text(), "-Wl,-soname,libcuda.so.1", "-ldl")
-    )
+    library.write_bytes(emulator.build_library((HERE / "libcuda.cpp").read_text(), "-Wl,-soname,libcuda.so.1", "-ldl"))
     command = [sys.executable, "-u", "-c", SCRIPT, library, *CALLS]
     done = subprocess.run(
         command, env=os.environ | {"DRIVER": "13000"}, cwd=HERE.parents[1], capture_output=True, text=True
@@ -74,9 +72,7 @@ def transcript(tmp_path_factory):
 
 def test_machine_code_for_the_devices_own_architecture_is_loaded_in_its_context(transcript):
     assert "load ELF in context 103" in transcript
-    assert re.search(
-        r"multiprocessors=108, l2_bytes=41943040\) NVRTC \d+\.\d+, sm_86, driver 13000", transcript
-    )
+    assert re.search(r"multiprocessors=108, l2_bytes=41943040\) NVRTC \d+\.\d+, sm_86, driver 13000", transcript)
 
 
 def test_launches_carry_sizes_stream_and_arguments_from_any_thread(transcript):

@@ -83,9 +83,7 @@ def test_shuffles_and_barriers_order_the_threads():
 def test_a_wrong_kernel_fails_its_self_check_and_is_never_cached(call, edit, output, empty_cache):
     backend, messages = EmulatedBackend(edit=edit), set()
     for _ in range(2):
-        with pytest.raises(
-            UserError, match=rf"failed its self-check.*: {output}\[.*GTSCALE_BACKEND"
-        ) as caught:
+        with pytest.raises(UserError, match=rf"failed its self-check.*: {output}\[.*GTSCALE_BACKEND") as caught:
             cases.compare(call, backend, cases.CPU)
         messages.add(str(caught.value))
     assert len(messages) == 1

@@ -71,9 +71,7 @@ def test_wide_sums(machine, dim, weighted):
     compare(cases.spmm, backend, machine.device, heads=1, dim=dim, weighted=weighted)
 
 
-@pytest.mark.parametrize(
-    ("columns", "stride"), [(23, 2**27), (2, 2**31 + 8)], ids=["far rows", "far neighbours"]
-)
+@pytest.mark.parametrize(("columns", "stride"), [(23, 2**27), (2, 2**31 + 8)], ids=["far rows", "far neighbours"])
 def test_offsets_past_32_bits(machine, tmp_path, columns, stride):
     size = (columns - 1) * stride + 2**12
     if machine.device.type == "cuda":
@@ -87,9 +85,7 @@ def test_offsets_past_32_bits(machine, tmp_path, columns, stride):
         return memory.as_strided(x.shape, (stride, 16, 1), next(starts)).copy_(x) if wanted else x
 
     csr = cases.graph([40, 3] + [5] * (columns - 2), columns)
-    compare(
-        cases.attention, machine.backend(**SMALL_DEGREES), machine.device, csr, spread, heads=1, dtype=BF16
-    )
+    compare(cases.attention, machine.backend(**SMALL_DEGREES), machine.device, csr, spread, heads=1, dtype=BF16)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])

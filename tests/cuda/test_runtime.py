@@ -120,9 +120,7 @@ def test_a_tensor_on_another_device_never_reaches_a_kernel():
         EmulatedBackend().dropout(torch.ones(4, 16), noise, torch.ones(4, 16))
 
 
-@pytest.mark.parametrize(
-    ("cuda", "package"), [("12.8", "nvidia-cuda-nvrtc-cu12"), ("13.0", "nvidia-cuda-nvrtc==13")]
-)
+@pytest.mark.parametrize(("cuda", "package"), [("12.8", "nvidia-cuda-nvrtc-cu12"), ("13.0", "nvidia-cuda-nvrtc==13")])
 def test_missing_bindings_name_the_packages_for_torchs_cuda(monkeypatch, cuda, package):
     monkeypatch.setitem(sys.modules, "cuda.bindings.driver", None)
     monkeypatch.setattr(torch.version, "cuda", cuda)

@@ -35,9 +35,7 @@ def test_items_cover_each_row_once_in_its_class(degrees, short, hub):
         assert (index < plan.num_segments) == (degrees[row] > hub)
         assert (index >= plan.first_short) == (degrees[row] <= min(short, hub))
     assert reached == csr.offsets[1:].tolist()
-    assert sorted(row for _, row, _ in items[plan.num_segments :] + unpack(plan.hubs)) == [
-        *range(len(degrees))
-    ]
+    assert sorted(row for _, row, _ in items[plan.num_segments :] + unpack(plan.hubs)) == [*range(len(degrees))]
     for number, (first, row, count) in enumerate(unpack(plan.hubs)):
         assert {item[1] for item in items[first : first + count]} == {row}
         assert (plan.hub_of == number).nonzero().flatten().tolist() == [*range(first, first + count)]

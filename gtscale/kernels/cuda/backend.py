@@ -28,9 +28,7 @@ _log = logging.getLogger(__name__)
 class CudaBackend:
     name = "cuda"
 
-    def __init__(
-        self, tuning: Tuning | None = None, driver: Callable[[torch.device], Driver] = Driver
-    ) -> None:
+    def __init__(self, tuning: Tuning | None = None, driver: Callable[[torch.device], Driver] = Driver) -> None:
         self.tuning = tuning or Tuning.from_environment()
         self._open = driver
         self._drivers: dict[torch.device, Driver] = {}
@@ -67,15 +65,11 @@ class CudaBackend:
         if not out.numel():
             return
         heads, dim = out.shape[1:]
-        if (
-            heads == 1 and dim % _STRIP_CHANNELS == 0
-        ):  # As heads that share a weight, strips can go in passes.
+        if heads == 1 and dim % _STRIP_CHANNELS == 0:  # As heads that share a weight, strips can go in passes.
             strips = dim // _STRIP_CHANNELS
             columns, out = (x[:, 0].unflatten(1, (strips, _STRIP_CHANNELS)) for x in (columns, out))
             weights = None if weights is None else weights.expand(-1, strips)
-        for x, sums in zip(
-            columns.split(_MAX_SPMM_CHANNELS, 2), out.split(_MAX_SPMM_CHANNELS, 2), strict=True
-        ):
+        for x, sums in zip(columns.split(_MAX_SPMM_CHANNELS, 2), out.split(_MAX_SPMM_CHANNELS, 2), strict=True):
             weight = None if weights is None else weights.dtype
             variant = Variant("spmm", x.dtype, out.dtype, weight, value=Span.of(x))
             program = self._in_passes(variant, x, csr, csr.num_columns, weights is not None)
@@ -117,9 +111,7 @@ class CudaBackend:
         head_bytes = (variant.key.dim + variant.value.dim) * like.element_size()
         edge_bytes = _INDEX_BYTES + _EDGE_TENSOR_BYTES * edge_tensors
         hardware = self.driver(like.device).hardware
-        heads = self.tuning.pass_heads_for(
-            like.shape[1], head_bytes, edge_bytes, nodes, csr.num_edges, hardware
-        )
+        heads = self.tuning.pass_heads_for(like.shape[1], head_bytes, edge_bytes, nodes, csr.num_edges, hardware)
         return self.program(replace(variant, heads=heads), like.device)
 
 
@@ -148,7 +140,5 @@ def _load(driver: Driver, variant: Variant) -> dict[str, Any]:
     kernels = driver.load(variant, image)
     selfcheck.check(driver, variant, kernels)
     if not store.write(name, image):
-        _log.info(
-            "Could not cache a compiled kernel. Set GTSCALE_CACHE to a writable folder to start faster."
-        )
+        _log.info("Could not cache a compiled kernel. Set GTSCALE_CACHE to a writable folder to start faster.")
     return kernels

@@ -80,9 +80,7 @@ def compile_variant(variant: Variant, target: str, extra: Sequence[str] = ()) ->
     nvrtc, name = bindings("nvrtc"), f"{variant.source}.cu"
     headers = {key.encode(): text for key, text in sources().items() if not key.endswith(".cu")}
     (program,) = _checked(
-        nvrtc.nvrtcCreateProgram(
-            sources()[name], name.encode(), len(headers), [*headers.values()], [*headers]
-        )
+        nvrtc.nvrtcCreateProgram(sources()[name], name.encode(), len(headers), [*headers.values()], [*headers])
     )
 
     def fetch(what: str) -> bytes:

@@ -28,7 +28,8 @@ class Driver:
         if driver // 1000 < nvrtc[0]:
             raise UserError(
                 f"The NVIDIA driver runs CUDA {driver // 1000}, but NVRTC compiles for CUDA {nvrtc[0]}. "
-                f"Run `pip install 'cuda-bindings=={driver // 1000}.*'` or update the driver."
+                f"Update the driver, or use an environment whose NVRTC is of CUDA {driver // 1000}, "
+                "such as a fresh one with PyTorch built for that version."
             )
         (handle,) = self._call("cuDeviceGet", device.index)
         (self._context,) = self._call("cuDevicePrimaryCtxRetain", handle)

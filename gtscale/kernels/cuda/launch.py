@@ -47,9 +47,7 @@ class Program:
         if noise is None:
             return arguments.Noise()
         threshold, gain = hashing.threshold(noise.rate), 1 / (1 - noise.rate)
-        return arguments.Noise(
-            noise.key, self.address(noise.ids), threshold, noise.first_channel + first, gain
-        )
+        return arguments.Noise(noise.key, self.address(noise.ids), threshold, noise.first_channel + first, gain)
 
 
 class Pass:
@@ -63,9 +61,7 @@ class Pass:
         self._alive: list[Tensor] = []
         self._partials: list[tuple[Tensor, Tensor]] = []
         tuning = program.tuning
-        plan = schedule_of(
-            csr, tuning.short_degree, tuning.hub_degree_for(csr.num_edges, program.driver.hardware)
-        )
+        plan = schedule_of(csr, tuning.short_degree, tuning.hub_degree_for(csr.num_edges, program.driver.hardware))
         tensors = csr.indices, csr.edge_ids, plan.items, plan.hubs, plan.hub_of
         counts = plan.num_segments, plan.first_short, plan.items.shape[0], plan.hubs.shape[0], stop - first
         self.walk = arguments.Walk(*map(program.address, tensors), *counts)

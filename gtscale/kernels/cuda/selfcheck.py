@@ -70,9 +70,7 @@ class _Trial:
         self.generator = torch.Generator().manual_seed(1)
 
     def attention(self) -> None:
-        self._compare(
-            operations.attention, self.reference.attention, self.csr, self._inputs(), self._outputs()
-        )
+        self._compare(operations.attention, self.reference.attention, self.csr, self._inputs(), self._outputs())
 
     def attention_backward(self) -> None:
         inputs, exact = self._inputs(), _mapped(self._outputs(), Tensor.double)
@@ -85,9 +83,7 @@ class _Trial:
             _blank(result, *inputs.k.shape),
             _blank(result, *inputs.v.shape),
             None if features is None else _blank(torch.float32, *features.shape),
-            _blank(torch.float32, self.csr.num_edges, self.variant.feature.dim)
-            if self.variant.attr_gradient
-            else None,
+            _blank(torch.float32, self.csr.num_edges, self.variant.feature.dim) if self.variant.attr_gradient else None,
         )
         arguments = self.csr, inputs, _mapped(exact, Tensor.float), grads
         self._compare(operations.attention_backward, self.reference.attention_backward, *arguments)
@@ -101,9 +97,7 @@ class _Trial:
         dim, weight = self.variant.value.dim, self.variant.weight
         weights = None if weight is None else self._random(weight, self.csr.num_edges, self.heads)
         out = _blank(self.variant.result, self.csr.num_rows, self.heads, dim)
-        self._compare(
-            operations.spmm, self.reference.spmm, self.csr, weights, self._nodes(_COLUMNS, dim), out
-        )
+        self._compare(operations.spmm, self.reference.spmm, self.csr, weights, self._nodes(_COLUMNS, dim), out)
 
     def edge_softmax(self) -> None:
         x, grad = (self._random(self.storage, self.csr.num_edges, self.heads) for _ in range(2))
@@ -152,22 +146,16 @@ class _Trial:
         draws = torch.randn(shape, generator=self.generator, dtype=torch.float32, device=_CPU)
         return (draws.mul(16).round() / 16).to(dtype)
 
-    def _compare(
-        self, operation: Callable[..., None], reference: Callable[..., None], *arguments: Any
-    ) -> None:
+    def _compare(self, operation: Callable[..., None], reference: Callable[..., None], *arguments: Any) -> None:
         """Both fill their last argument."""
         driver = self.program.driver
         actual = [_mapped(x, lambda tensor: tensor.to(driver.device, copy=True)) for x in arguments]
         expected = [x if x is self.csr else _mapped(x, _exact) for x in arguments]
         operation(self.program, *actual)
         reference(*expected)
-        for (name, got), wanted in zip(
-            _named(actual[-1]).items(), _named(expected[-1]).values(), strict=True
-        ):
+        for (name, got), wanted in zip(_named(actual[-1]).items(), _named(expected[-1]).values(), strict=True):
             size = float(wanted.nan_to_num(neginf=0).abs().max())
-            close = torch.isclose(
-                got.cpu().double(), wanted, torch.finfo(got.dtype).eps, _FP32_TOLERANCE * size
-            )
+            close = torch.isclose(got.cpu().double(), wanted, torch.finfo(got.dtype).eps, _FP32_TOLERANCE * size)
             if not close.all():
                 where = tuple((~close).nonzero()[0].tolist())
                 raise UserError(

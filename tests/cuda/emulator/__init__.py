@@ -111,9 +111,7 @@ def compile_kernels(text, *options):
         "-Wl,-Bsymbolic",
     ]
     flags += ["-fsanitize=address"] * SANITIZE
-    flags += ["-mfma"] * (
-        platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT"
-    )
+    flags += ["-mfma"] * (platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT")
     return build_library(text, "-include", HERE / "prelude.h", *flags, *options)
 
 
@@ -134,9 +132,7 @@ def load_library(image):
 
 def launch(kernel, blocks, arguments):
     sizes = (ctypes.c_int * (len(arguments) + 1))(*map(ctypes.sizeof, arguments))
-    if failure := _runtime().emulator_launch(
-        kernel, blocks, BLOCK_THREADS, argument_pointers(arguments), sizes
-    ):
+    if failure := _runtime().emulator_launch(kernel, blocks, BLOCK_THREADS, argument_pointers(arguments), sizes):
         raise EmulatorError(f"{kernel.__name__.removeprefix('call_')}: {failure.decode()}")
 
 

@@ -39,13 +39,11 @@ template <class T> __forceinline__ T *aligned(T *pointer) {
 template <class T> __forceinline__ T __ldg(const T *from) { return *aligned(from); }
 template <class T> __forceinline__ void __stcs(T *to, T value) { *aligned(to) = value; }
 
-template <class T>
-__forceinline__ T __shfl_sync(unsigned mask, T value, int lane, int line = __builtin_LINE()) {
+template <class T> __forceinline__ T __shfl_sync(unsigned mask, T value, int lane, int line = __builtin_LINE()) {
   return __builtin_bit_cast(T, emulator_shuffle(mask, __builtin_bit_cast(unsigned, value), lane, line));
 }
 
-template <class T>
-__forceinline__ T __shfl_xor_sync(unsigned mask, T value, int bits, int line = __builtin_LINE()) {
+template <class T> __forceinline__ T __shfl_xor_sync(unsigned mask, T value, int bits, int line = __builtin_LINE()) {
   return __shfl_sync(mask, value, (threadIdx.x % 32) ^ bits, line);
 }
 
@@ -81,5 +79,5 @@ template <class... Parameters> void call(void (*kernel)(Parameters...), void **a
   call(kernel, arguments, sizes, Positions<__integer_pack(sizeof...(Parameters))...>{});
 }
 
-#define EXPORT(kernel)                                                                                       \
+#define EXPORT(kernel)                                                                                                 \
   extern "C" void call_##kernel(void **arguments, const int *sizes) { call(kernel, arguments, sizes); }

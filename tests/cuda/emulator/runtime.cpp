@@ -73,8 +73,7 @@ __attribute__((noipa)) void give_birth(int thread) {
 }
 
 void report(const char *message, int thread, int line = 0) {
-  const int length =
-      snprintf(failure, sizeof failure, "block %u, thread %d: %s", blockIdx.x, thread, message);
+  const int length = snprintf(failure, sizeof failure, "block %u, thread %d: %s", blockIdx.x, thread, message);
   if (line)
     snprintf(failure + length, sizeof failure - length, " (line %d)", line);
 }
