@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import gtscale
+from gtscale.cli.doctor import doctor
 from gtscale.cli.predict import predict
 from gtscale.cli.prepare import prepare
 from gtscale.cli.report import report
@@ -18,6 +19,7 @@ app.command()(prepare)
 app.command()(predict)
 app.command()(verify)
 app.command()(report)
+app.command()(doctor)
 
 
 def _show_version(asked: bool) -> None:
