@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import runpy
 
 import pytest
 
@@ -11,13 +12,15 @@ from tests.ranks import launch
 BEFORE, AFTER = ROOT / "examples" / "pyg_one_device.py", ROOT / "examples" / "pyg_many_ranks.py"
 
 
-def losses(done):
+def losses(printed):
+    return sorted((int(epoch), float(loss)) for epoch, loss in re.findall(r"epoch (\d+) loss ([\d.]+)", printed))
+
+
+def test_two_ranks_under_torchrun_train_as_the_pyg_script_does(capsys):
+    runpy.run_path(str(BEFORE), run_name="__main__")
+    done = launch(AFTER, ranks=2)
     assert done.returncode == 0, done.stderr
-    return sorted((int(epoch), float(loss)) for epoch, loss in re.findall(r"epoch (\d+) loss ([\d.]+)", done.stdout))
-
-
-def test_two_ranks_under_torchrun_train_as_the_pyg_script_does():
-    expected, actual = losses(launch(BEFORE)), losses(launch(AFTER, ranks=2))
+    expected, actual = losses(capsys.readouterr().out), losses(done.stdout)
     assert len(expected) == 20 and expected[-1][1] < 0.3 * expected[0][1]
     assert [loss for _, loss in actual] == pytest.approx([loss for _, loss in sorted(2 * expected)], abs=1e-4)
 
