@@ -15,7 +15,6 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,19 +40,17 @@ def checks(rehearse: bool) -> list[Step]:
         return [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *chosen, *selection]
 
     no_gpu = "no GPU" if rehearse else ""
-    kernels = sorted(path.relative_to(harness.ROOT) for path in harness.ROOT.glob("tests/kernels/test_*.py"))
-    covered = [path for path in kernels if "(backend" in (harness.ROOT / path).read_text()]
     ranks = "tests/parallel/test_gpu.py"
     steps = [
-        *(Step(f"kernels: {path.stem.removeprefix('test_')}", pytest(str(path))) for path in covered),
         Step("CUDA paths and runtime", pytest("tests/cuda")),
         Step("NCCL with one rank, two ranks on one card", pytest(ranks), missing=no_gpu),
-        Step(
-            "other GPU tests",
-            pytest("tests", *(f"--ignore={path}" for path in (*covered, "tests/cuda", ranks))),
-            missing=no_gpu or ("" if find_spec("pydantic") else "gtscale's dependencies are not installed"),
-        ),
     ]
+    # Files are chosen by their text: merely importing the others may need packages that a GPU machine lacks.
+    for path in sorted(harness.ROOT.glob("tests/*/test_*.py")):
+        name, area, text = path.relative_to(harness.ROOT).as_posix(), path.parent.name, path.read_text()
+        uses_gpu = "mark.gpu" in text or "needs_gpu" in text or (area == "kernels" and "(backend" in text)
+        if uses_gpu and area != "cuda" and name != ranks:
+            steps.append(Step(f"{area}: {path.stem.removeprefix('test_')}", pytest(name)))
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
     for tool in ("memcheck", "synccheck"):
