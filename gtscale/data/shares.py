@@ -34,9 +34,16 @@ def partition_of(dataset: Dataset, parallel: ParallelConfig, ranks: int, head_gr
     find = partial(partition_nodes, dataset.offsets, dataset.sources, ranks, parallel.partition, head_groups)
     if parallel.partition not in _KEPT:
         return find()
-    name = f"v{FORMAT}-{parallel.partition}-ranks{ranks}-heads{head_groups}-work{NODE_WORK}.npy"
-    path = dataset.folder / "partitions" / name
+    path = _path(dataset, parallel.partition, ranks, head_groups)
     return _read(path, ranks) or _find_once(find, path, ranks)
+
+
+def is_kept(dataset: Dataset, method: str, ranks: int, head_groups: int) -> bool:
+    return _path(dataset, method, ranks, head_groups).exists()
+
+
+def _path(dataset: Dataset, method: str, ranks: int, head_groups: int) -> Path:
+    return dataset.folder / "partitions" / f"v{FORMAT}-{method}-ranks{ranks}-heads{head_groups}-work{NODE_WORK}.npy"
 
 
 def _find_once(find: Callable[[], Partition], path: Path, ranks: int) -> Partition:

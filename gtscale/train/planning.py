@@ -1,10 +1,30 @@
 """Settles `parallel.strategy: auto`, and says what the planner expects of the run."""
 
+import json
 from typing import Any, NamedTuple
 
-from gtscale.config import Config
+from gtscale.agp.advice import cpu_ranks_verdict
+from gtscale.agp.choices import layouts
+from gtscale.agp.cluster import Cluster
+from gtscale.agp.fitting import what_would_fit
+from gtscale.agp.footprint import footprint
+from gtscale.agp.measure.profile import describe, probe
+from gtscale.agp.network import Network, UnknownLink
+from gtscale.agp.plan import Plan, Prediction
+from gtscale.agp.presets import PRESETS, load_cluster, preset_for
+from gtscale.agp.report import record
+from gtscale.agp.search import Planner, preferred
+from gtscale.agp.shards import Sharder
+from gtscale.agp.units import size_text, time_text
+from gtscale.agp.workload import Workload
+from gtscale.config import Config, ParallelConfig
 from gtscale.data import Dataset
+from gtscale.data.grid import head_groups_of
+from gtscale.errors import UserError
 from gtscale.train.job import Job
+
+PARTITION_SHARE = 0.05  # of a run's predicted time, that may go into finding a better partition
+PARTITION_SECONDS = 0.5, 30  # at least and at most; the other ranks wait meanwhile
 
 
 class Planned(NamedTuple):
@@ -15,13 +35,97 @@ class Planned(NamedTuple):
 
 
 def plan_job(config: Config, dataset: Dataset, job: Job) -> Planned:
-    """Every rank must call it, and all get the same answer."""
-    if config.parallel.strategy == "auto":
-        parallel = config.parallel.model_copy(update={"strategy": "single" if job.ranks == 1 else "gp-ag"})
-        config = config.model_copy(update={"parallel": parallel})
-    return Planned(config, None, [], [])
+    """Every rank must call it, and all get the leading rank's answer."""
+    workload, name = Workload.of(config, dataset), config.parallel.cluster
+    plans = _plans(workload, job.ranks)
+    cluster, warnings = (None, []) if name is None else _named_cluster(name, job)
+    if any(job.from_each(cluster is None)[0]):
+        head_groups = sorted({plan.head_groups for plan in plans})
+        cluster, name = probe(job.collectives, job.device, workload, head_groups), "a probe at start-up"
+    assert cluster is not None
+
+    answer: dict[str, Any] = {}
+    if job.leads:
+        try:
+            answer = _decide(Planner(workload, cluster), plans, str(name))
+        except UserError as error:  # The others must not be left waiting.
+            answer = {"error": str(error)}
+    answer = json.loads(job.from_leader(json.dumps(answer).encode()))
+    if "error" in answer:
+        raise UserError(answer["error"])
+    config = config.model_copy(update={"parallel": config.parallel.model_copy(update=answer["settings"])})
+    return Planned(config, answer["predicted"], [answer["note"]], warnings + answer["warnings"])
 
 
 def memory_advice(config: Config, dataset: Dataset, job: Job) -> str:
-    """What to change after running out of memory. It calls no collective."""
-    return "Launch more ranks, or set parallel.recompute=true; `agp plan` says what fits."
+    """What to change after running out of memory under the planned `config`. It calls no collective."""
+    workload, hardware = Workload.of(config, dataset), describe(job.device, job.ranks)
+    plan = _plans(workload, job.ranks)[0]
+    try:
+        memory = footprint(workload, plan, Sharder(workload).shards(plan), hardware.device)
+        return what_would_fit(workload, hardware, plan, memory)
+    except MemoryError:
+        return "Set parallel.recompute=true or launch more ranks; `agp plan` says what fits."
+
+
+def _plans(workload: Workload, ranks: int) -> list[Plan]:
+    """Those to choose from: one, if the user named a strategy."""
+    parallel = workload.config.parallel
+    if parallel.strategy == "auto":
+        return layouts(workload, ranks)
+    head_groups = head_groups_of(parallel.strategy, ranks, workload.config.model.heads, parallel.head_groups)
+    plan = Plan(ranks, parallel)
+    return [plan.changed(head_groups=head_groups) if parallel.strategy == "gp-2d" else plan]
+
+
+def _named_cluster(name: str, job: Job) -> tuple[Cluster | None, list[str]]:
+    """With this launch's placement and memory. None, and a warning, if it does not cover the launch."""
+    cluster, here, warnings = load_cluster(name), describe(job.device, job.ranks), []
+    if here.hosts(job.ranks) > 1 or job.ranks > cluster.hardware.ranks_per_host:
+        cluster = cluster.with_hardware(ranks_per_host=here.ranks_per_host)
+    if cluster.hardware.device == here.device:
+        cluster = cluster.with_hardware(memory_bytes=min(cluster.hardware.memory_bytes, here.memory_bytes))
+    else:
+        warnings.append(
+            f"parallel.cluster={name} describes {cluster.hardware.name}, and this job runs on {here.name}: "
+            "the plan and its figures are for the former"
+        )
+    try:
+        if job.ranks > 1:
+            Network(cluster).collective("all_to_all", job.ranks, 1)
+    except UnknownLink as lack:
+        return None, [f"parallel.cluster={name} has no {lack}, so this launch is probed instead"]
+    return cluster, warnings
+
+
+def _decide(planner: Planner, plans: list[Plan], source: str) -> dict[str, Any]:
+    config, ranks = planner.workload.config, plans[0].ranks
+    chooses = config.parallel.strategy == "auto"
+    chosen = preferred(planner.candidates(ranks)) if chooses else planner.predict(plans[0])
+    if planner.untried_seconds:
+        least, most = PARTITION_SECONDS
+        planner.partition_seconds = min(max(PARTITION_SHARE * config.train.epochs * chosen.seconds, least), most)
+        chosen = preferred(planner.candidates(ranks))
+    return {
+        "settings": chosen.plan.settings,
+        "predicted": record(chosen, planner.workload),
+        "note": f"{'planned' if chooses else 'predicted for'} {chosen.plan.text(planner.cluster.hardware.device)}: "
+        f"{time_text(chosen.seconds)} a step, {size_text(chosen.peak_bytes)} a rank, from {source}",
+        "warnings": _warnings(planner, chosen),
+    }
+
+
+def _warnings(planner: Planner, chosen: Prediction) -> list[str]:
+    workload, hardware, plan = planner.workload, planner.cluster.hardware, chosen.plan
+    if not chosen.fits:
+        return [f"this job is predicted not to fit. {what_would_fit(workload, hardware, plan, chosen.memory)}"]
+    if plan.parallel.cpu_ranks and hardware.device == "cuda":  # A probe has timed the CPUs, as the slowest.
+        gpus = max(1, plan.ranks - plan.parallel.cpu_ranks * hardware.hosts(plan.ranks))
+        free = Workload(workload.config.model_copy(update={"parallel": ParallelConfig()}), "", workload.size)
+        alone = Planner(free, preset_for(hardware.name) or PRESETS["h100-nvlink"])
+        helps, verdict = cpu_ranks_verdict(alone, preferred(alone.candidates(gpus) or [chosen]))
+        return [] if helps else [verdict]
+    single = planner.predict(layouts(workload, 1)[0])
+    if plan.ranks > 1 and single.fits and single.seconds < 0.8 * chosen.seconds:
+        return [f"more ranks only slow this job: one is predicted to take {time_text(single.seconds)} a step"]
+    return []

@@ -1,0 +1,62 @@
+"""How well the planner reads a curve, on NVIDIA's timings of A100 and H100 hosts from 64 KiB to 32 MiB.
+
+    python -m experiments.collective_tables
+
+Each row is predicted from the rest of its curve, and from the preset, unless the preset holds that row.
+"""
+
+import csv
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from experiments.harness import data_folder, figure, report
+from gtscale.agp.basis import Basis
+from gtscale.agp.cluster import Cluster
+from gtscale.agp.fit import held_out
+from gtscale.agp.network import Network
+from gtscale.agp.presets import PRESETS
+
+TABLES = {"a100-nvlink": "a100_sxm_2.27.3.csv", "h100-nvlink": "h100_sxm_2.29.2.csv"}
+SIZES = range(2**16, 2**25 + 1)
+
+Curves = dict[tuple[Any, int, str], dict[int, float]]  # seconds by bytes; by collective, GPUs and type
+
+
+def read_table(path: Path) -> Curves:
+    curves: Curves = defaultdict(dict)
+    for row in csv.DictReader(path.read_text().splitlines()):
+        key = row["op_name"].replace("alltoall", "all_to_all"), int(row["num_gpus"]), row["nccl_dtype"]
+        size = int(row["message_size"]) * {"half": 2, "int8": 1}[row["nccl_dtype"]]
+        curves[key][size] = float(row["latency"]) / 1000
+    return curves
+
+
+def errors(curves: Curves, preset: Cluster) -> dict[str, list[float]]:
+    found: dict[str, list[float]] = defaultdict(list)
+    network = Network(preset)
+    for (kind, gpus, _), times in curves.items():
+        found["its curve"] += [error for size, error in held_out(list(times), list(times.values())) if size in SIZES]
+        for size in filter(SIZES.__contains__, times):
+            if (transfer := network.collective(kind, gpus, size)).basis != Basis.MEASURED:
+                found["the preset"].append(abs(transfer.seconds / times[size] - 1))
+    return found
+
+
+def main() -> None:
+    rows, (canvas, (axes,)) = [], figure()
+    for name, file in TABLES.items():
+        for source, found in errors(read_table(data_folder() / "collectives" / file), PRESETS[name]).items():
+            median, high = (f"{error:.1%}" for error in np.percentile(found, [50, 90]))
+            rows.append({"table": name, "from": source, "rows": len(found), "median": median, "90th percentile": high})
+            axes.ecdf(100 * np.array(found), label=f"{name}, from {source}")
+    report(rows, Path("results/collective_tables.csv"))
+    axes.set(xlabel="error of a held-out row, %", ylabel="share of rows")
+    axes.legend()
+    canvas.savefig("results/collective_tables.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,121 @@
+"""One rank of a 64-rank job, run alone on torch's fake backend: its peak memory beside the plan.
+
+    python -m experiments.many_ranks [--nodes 5e6] [--degree 20] [--ranks 64]
+
+The fake backend moves nothing. So this script works out which rows the absent ranks would ask for, and fills
+every receive buffer, which would otherwise never become resident.
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from experiments.harness import figure, grouped_bars, report
+from experiments.planned_runs import CPU, apart, graph_config
+from gtscale import data
+from gtscale.agp.footprint import footprint
+from gtscale.agp.plan import Plan
+from gtscale.agp.shards import Sharder
+from gtscale.agp.workload import workload_of
+from gtscale.config import Config
+from gtscale.data.shares import partition_of
+from gtscale.parallel.collectives import Collectives, Pending
+from gtscale.train.job import Job
+from gtscale.train.memory import PeakMemory
+from gtscale.train.timing import timed
+from gtscale.train.trainer import Trainer
+
+PLANS = (
+    "strategy=gp-halo send_inputs=true recompute=true",
+    "strategy=gp-2d head_groups=8",
+    "strategy=gp-2d head_groups=8 recompute=true",
+)
+
+
+class WithoutPeers(Collectives):
+    """Rank 0. The only whole numbers that it exchanges are a halo's: first the counts, then the rows."""
+
+    def __init__(self, group: dist.ProcessGroup | None, requests: list[NDArray[np.int32]]) -> None:
+        super().__init__(group)
+        self._answers = [torch.tensor(list(map(len, requests))), torch.from_numpy(np.concatenate(requests))]
+
+    def all_to_all(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Pending:
+        if x.is_floating_point():
+            return super().all_to_all(x, send, receive)
+        return partial(self._answers.pop, 0)
+
+    def _start(self, result: Tensor, launch: Callable[[], list[Any]]) -> Pending:
+        return super()._start(result.zero_(), launch)
+
+    def all_reduce(self, x: Tensor, op: Any = None) -> Tensor:
+        return x
+
+
+def requests_to_rank_0(config: Config, plan: Plan) -> list[NDArray[np.int32]]:
+    """For each rank, the rows of the first node group that it reads from rank 0."""
+    dataset = data.load(config.data)
+    bounds = partition_of(dataset, config.parallel, plan.ranks, plan.head_groups).bounds[:: plan.head_groups]
+    requests = [np.zeros(0, np.int32)] * plan.ranks
+    for group in range(1, plan.node_groups):
+        sources = dataset.sources[dataset.offsets[bounds[group]] : dataset.offsets[bounds[group + 1]]]
+        requests[group * plan.head_groups] = np.unique(sources[sources < bounds[1]])
+    return requests
+
+
+def predict(config: Config, plan: Plan) -> float:
+    workload = workload_of(config)
+    return sum(footprint(workload, plan, Sharder(workload).shards(plan), "cpu").values())
+
+
+def run_alone(config: Config, ranks: int, requests: list[NDArray[np.int32]]) -> float:
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+    job, memory = Job(WithoutPeers(dist.group.WORLD, requests), CPU), PeakMemory(CPU)
+    dataset = data.load(config.data)
+    memory.restart()
+    trainer = Trainer(config, dataset, job)
+    for epoch in (1, 2):
+        timed(job, partial(trainer.step, epoch))
+    return memory.bytes()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--nodes", type=float, default=5e6)
+    parser.add_argument("--degree", type=int, default=20)
+    parser.add_argument("--ranks", type=int, default=64)
+    parser.add_argument("--plans", nargs="+", default=PLANS, help="each a list of settings of `parallel`")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    options = parser.parse_args()
+
+    rows: list[dict[str, Any]] = []
+    for settings in options.plans:
+        overrides = [f"parallel.{word}" for word in settings.split()]
+        config = graph_config(f"{options.nodes:.0f}x{options.degree}x0.3", *overrides)
+        plan = Plan(options.ranks, config.parallel)
+        predicted = apart(predict, config, plan)
+        measured = apart(run_alone, config, plan.ranks, apart(requests_to_rank_0, config, plan))
+        sizes = {"predicted GB": predicted / 1e9, "measured GB": measured / 1e9}
+        rows.append({"plan": f"{plan.strategy} {plan.details}", **sizes, "error": predicted / measured - 1})
+    report(rows, options.out / "many_ranks.csv")
+    canvas, (axes,) = figure(size=(7, 4))
+    bars = [
+        {"plan": row["plan"].replace(" ", "\n"), "kind": kind, "peak GB": row[f"{kind} GB"]}
+        for row in rows
+        for kind in ("predicted", "measured")
+    ]
+    grouped_bars(axes, bars, "plan", "kind", "peak GB", log=False)
+    axes.set_title(f"One of {options.ranks} ranks, {options.nodes * options.degree:,.0f} edges")
+    canvas.savefig(options.out / "many_ranks.png")
+
+
+if __name__ == "__main__":
+    main()

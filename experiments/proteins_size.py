@@ -1,0 +1,65 @@
+"""One run at the size of ogbn-proteins on the CPU, with its time and memory beside the plan.
+
+    python -m experiments.proteins_size [--cluster PROFILE] [--epochs 3] [--scale 1]
+
+The graph is generated: 132,534 nodes, 79M edges with 8 features each, and 112 binary labels. Preparing it
+takes 6 GB of disk for a while. Without `--cluster`, this machine is profiled first, with all its cores.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from experiments.harness import figure, grouped_bars, processor, report
+from gtscale.config import dump_config, load_config
+from gtscale.data import known_size
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--cluster", type=Path)
+    parser.add_argument("--epochs", type=int, default=3, help="the first also transposes the graph")
+    parser.add_argument("--scale", type=float, default=1, help="a share of the nodes, at the same degree")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    options = parser.parse_args()
+
+    size = known_size("ogbn-proteins")
+    assert size is not None
+    shape = {"nodes": round(size.nodes * options.scale), "degree": size.edges / size.nodes, "skew": 0.3}
+    shape |= {"features": size.features, "edge_features": size.edge_features, "classes": size.outputs}
+    cluster = options.cluster or options.out / "proteins_size.json"
+    if options.cluster is None:
+        words = ["profile", "model.hidden=128", "train.precision=fp32", "train.device=cpu", f"--out={cluster}"]
+        subprocess.run([sys.executable, "-m", "gtscale.agp", *words], check=True)
+    with tempfile.TemporaryDirectory() as folder:
+        settings = ["data.name=synthetic", "data.task=multilabel", "train.device=cpu", f"output={folder}/run"]
+        settings += [f"train.epochs={options.epochs}", f"parallel.cluster={cluster}"]
+        config = load_config(None, [*settings, *(f"data.synthetic.{k}={v}" for k, v in shape.items())])
+        Path(folder, "job.yaml").write_text(dump_config(config))
+        subprocess.run([sys.executable, "-m", "gtscale", "train", f"{folder}/job.yaml"], check=True)
+        summary = json.loads(Path(folder, "run/summary.json").read_text())
+
+    rows = [
+        {
+            "edges": summary["edges"],
+            "kind": kind,
+            "seconds a step": x["step_seconds"],
+            "peak GB": x["peak_memory_bytes"] / 1e9,
+        }
+        for kind, x in (("predicted", summary["predicted"]), ("measured", summary))
+    ]
+    report(rows, options.out / "proteins_size.csv")
+    canvas, panels = figure(columns=2, size=(3.5, 3.5))
+    for axes, value in zip(panels, ("seconds a step", "peak GB"), strict=True):
+        grouped_bars(
+            axes, [row | {"graph": f"{row['edges']:,} edges"} for row in rows], "graph", "kind", value, log=False
+        )
+    canvas.suptitle(f"A graph of the size of ogbn-proteins on {processor()}")
+    canvas.savefig(options.out / "proteins_size.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,72 @@
+"""The planner's best two-rank plan against plain GP-AG, on two single-threaded ranks and a 200 Mbit/s link.
+
+    python -m experiments.slow_link [--graphs mesh-wing cnr-2000 tolokers] [--compute PROFILE]
+
+The ranks run in two network namespaces, which needs root. The model is the default one.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+from experiments.harness import figure, grouped_bars, processor, report
+from experiments.links import linked_hosts, unavailable
+from experiments.planned_runs import apart, graph_config, take_profile, time_plans
+from gtscale.agp.cluster import read_profile
+from gtscale.agp.plan import Plan
+from gtscale.agp.search import Planner, preferred
+from gtscale.agp.workload import workload_of
+
+
+def plans(graph: str, profile: Path) -> dict[str, tuple[Plan, float]]:
+    """Each with its predicted seconds."""
+    workload = workload_of(graph_config(graph))
+    planner = Planner(workload, read_profile(profile), partition_seconds=60)
+    plain = planner.predict(Plan(2, workload.config.parallel).changed(strategy="gp-ag"))
+    found = {"plain GP-AG": plain, "planner's best": preferred(planner.candidates(2))}
+    return {name: (prediction.plan, prediction.seconds) for name, prediction in found.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--graphs", nargs="+", default=["mesh-wing", "cnr-2000", "tolokers"])
+    parser.add_argument("--megabits", type=float, default=200)
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of each case, after a warm-up")
+    parser.add_argument("--compute", type=Path, help="a profile of this machine, so that only the link is timed")
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    options = parser.parse_args()
+    if reason := unavailable():
+        sys.exit(reason)
+
+    rows: list[dict[str, Any]] = []
+    profile = options.out / "slow_link.json"
+    with linked_hosts(2, options.megabits) as hosts:
+        take_profile(
+            profile, hosts, "--quick", *(["--compute", options.compute] if options.compute else ["--hidden=128"])
+        )
+        for graph in options.graphs:
+            baseline = None
+            for name, (plan, predicted) in apart(plans, graph, profile).items():
+                (measured,) = time_plans([(graph_config(graph, *plan.overrides), 2)], hosts, options.steps)
+                baseline = baseline or measured["seconds"]
+                rows.append(
+                    {
+                        "graph": graph,
+                        "case": name,
+                        "plan": f"{plan.strategy} {plan.details}".strip(),
+                        "MB sent": measured["bytes_sent"] / 1e6,
+                        "predicted": predicted,
+                        "seconds a step": measured["seconds"],
+                        "speed-up": baseline / measured["seconds"],
+                    }
+                )
+    report(rows, options.out / "slow_link.csv")
+    canvas, (axes,) = figure()
+    grouped_bars(axes, rows, "graph", "case", "seconds a step")
+    axes.set_title(f"Two ranks on {options.megabits:g} Mbit/s, {processor()}")
+    canvas.savefig(options.out / "slow_link.png")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from gtscale.cli.agp import main
+
+main()

@@ -1,0 +1,89 @@
+"""Predicts plans, and finds each strategy's best on a number of ranks."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import groupby
+
+from gtscale.agp.basis import Basis, Figure
+from gtscale.agp.calibrate import Calibration
+from gtscale.agp.choices import is_free, layouts, with_savings
+from gtscale.agp.cluster import Cluster
+from gtscale.agp.footprint import capacity, footprint
+from gtscale.agp.network import UnknownLink
+from gtscale.agp.plan import Plan, Prediction
+from gtscale.agp.shards import Sharder
+from gtscale.agp.step import step_time
+from gtscale.agp.workload import Workload
+from gtscale.errors import UserError
+
+WORTH_A_SETTING = 0.99  # A further setting must take a step below this share of its time.
+WORTH_A_PARTITION = 0.1  # the share of a step in communication from which a better partition is looked for
+
+
+class Planner:
+    def __init__(
+        self,
+        workload: Workload,
+        cluster: Cluster,
+        calibration: Calibration | None = None,
+        partition_seconds: float = 0.0,
+    ) -> None:
+        self.workload, self.cluster, self.calibration = workload, cluster, calibration
+        self.partition_seconds = partition_seconds  # allowed for finding partitions that the store lacks
+        self.spent_seconds = self.untried_seconds = 0.0  # on them, and what the rest would have taken
+        self.unknown_links: dict[str, int] = {}  # what the profile lacks, and from how many ranks on
+        self._sharder = Sharder(workload)
+
+    def predict(self, plan: Plan) -> Prediction:
+        """Raises `UnknownLink` if the profile does not cover the plan's transfers."""
+        shards, calibration, hardware = self._sharder.shards(plan), self.calibration, self.cluster.hardware
+        time = step_time(self.workload, self.cluster, plan, shards, calibration.scale if calibration else 1.0)
+        if calibration and calibration.timed(self.workload, plan):
+            sparse, dense = (Figure(part.value, Basis.MEASURED) for part in (time.sparse, time.dense))
+            time = replace(time, sparse=sparse, dense=dense)
+        memory = footprint(self.workload, plan, shards, hardware.device)
+        return Prediction(plan, time, memory, capacity(hardware, plan.ranks))
+
+    def candidates(self, ranks: int) -> list[Prediction]:
+        found = []
+        for _, plans in groupby(layouts(self.workload, ranks), key=lambda plan: plan.strategy):
+            try:
+                found.append(preferred([self._best_partition(plan) for plan in plans]))
+            except UnknownLink as lack:
+                self.unknown_links.setdefault(str(lack), ranks)
+        return found
+
+    def _best_partition(self, plan: Plan) -> Prediction:
+        """METIS if there is time for it, and otherwise the cheap ordering."""
+        best, workload = self._best_savings(plan), self.workload
+        has_halos = plan.node_groups > 1 and plan.strategy != "gp-ag" and workload.dataset is not None
+        if not (has_halos and is_free(workload, "partition") and plan.parallel.assignment is None):
+            return best
+        worth_it = not best.fits or best.time.communication.value > WORTH_A_PARTITION * best.seconds
+        for method in ("metis", "locality"):
+            other = plan.changed(partition=method)
+            seconds = self._sharder.seconds_to_find(other)
+            if seconds == 0 or (worth_it and self.spent_seconds + seconds <= self.partition_seconds):
+                self.spent_seconds += seconds
+                with suppress(UserError):  # The graph is too large for this method.
+                    return preferred([best, self._best_savings(other)])
+            elif worth_it and method == "metis":
+                self.untried_seconds += seconds
+        return best
+
+    def _best_savings(self, plan: Plan) -> Prediction:
+        """Memory is saved only if nothing fits without."""
+        variants, found = with_savings(self.workload, plan, self.cluster.hardware.device), list[Prediction]()
+        for _, alike in groupby(variants, key=lambda p: (p.parallel.recompute, p.parallel.features)):
+            if not any(prediction.fits for prediction in found):
+                found += map(self.predict, alike)
+        return preferred(found)
+
+
+def preferred(predictions: Sequence[Prediction]) -> Prediction:
+    """The fastest that fits, with near ties to the earlier and simpler. If none fits, the closest."""
+    best, *others = [p for p in predictions if p.fits] or [min(predictions, key=lambda p: p.peak_bytes)]
+    for other in others:
+        best = other if other.seconds < WORTH_A_SETTING * best.seconds else best
+    return best

@@ -1,0 +1,74 @@
+"""What the planner reads of a graph's edges: a sample for the halos, and a few stretches for cache reuse."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gtscale.data import Dataset
+
+SAMPLE_EDGES = 2**19
+# Distances between two reads of one row, counted in other rows read.
+DISTANCES = 2.0 ** np.arange(4, 33)
+UNIFORM = np.ones(len(DISTANCES))
+
+_CHUNK = 2**18
+_WINDOWS, _WINDOW_EDGES = 4, 2**17
+
+
+class EdgeSample(NamedTuple):
+    """Every edge out of a share of the nodes. A halo counts sources, so this scales to it without bias."""
+
+    nodes: NDArray[np.int64]
+    sources: NDArray[np.int64]  # positions in `nodes`
+    targets: NDArray[np.integer]
+    share: float
+
+
+def sample_edges(dataset: Dataset) -> EdgeSample:
+    """All of them if there are at most `SAMPLE_EDGES`. A directed graph takes one pass over its edges."""
+    share = min(1.0, SAMPLE_EDGES / max(1, dataset.num_edges))
+
+    def chosen(ids: NDArray[np.int32]) -> NDArray[np.int64]:
+        hashed = ids.view(np.uint32) * np.uint32(0x9E3779B1)
+        return np.flatnonzero(hashed <= np.uint32(share * (2**32 - 1)))
+
+    if dataset.report.undirected:  # A node's row lists its outgoing edges too.
+        nodes = chosen(np.arange(dataset.num_nodes, dtype=np.int32))
+        degrees = dataset.offsets[nodes + 1] - dataset.offsets[nodes]
+        return EdgeSample(nodes, np.repeat(np.arange(len(nodes)), degrees), _rows(dataset, nodes), share)
+    starts = range(0, dataset.num_edges + 1, _CHUNK)
+    entries = np.concatenate([start + chosen(dataset.sources[start : start + _CHUNK]) for start in starts])
+    nodes, sources = np.unique(dataset.sources[entries], return_inverse=True)
+    targets = np.searchsorted(dataset.offsets, entries, side="right") - 1
+    return EdgeSample(nodes.astype(np.int64), sources, targets, share)
+
+
+def reuse(dataset: Dataset, order: NDArray[np.int32] | None) -> NDArray[np.float64]:
+    """For each of `DISTANCES`, how often a cache of that many rows misses, relative to a uniform random graph.
+
+    A cache of c rows misses at the rate at which a stretch of edges that has read c rows meets new ones
+    (Xiang et al., "HOTL: a higher order theory of locality", ASPLOS 2013).
+    """
+    nodes, edges = dataset.num_nodes, dataset.num_edges
+    rows = min(nodes, _WINDOW_EDGES * nodes // max(1, edges) + 1)
+    windows = min(_WINDOWS, nodes // rows)
+    bounds = np.minimum(np.append(DISTANCES, 2 * DISTANCES[-1]) / 2**0.5, nodes - 0.5)
+    at_random = -nodes * np.diff(np.log1p(-bounds / nodes))  # reads to get from one bound to the next
+    total = np.zeros(len(DISTANCES))
+    for start in ((np.arange(windows) + 0.5) * nodes / windows - rows / 2).astype(int):
+        stretch = np.arange(start, start + rows) if order is None else order[start : start + rows]
+        reads = _rows(dataset, stretch)[: 4 * _WINDOW_EDGES]
+        firsts = np.sort(np.unique(reads, return_index=True)[1])
+        reached = np.ceil(bounds[bounds <= len(firsts) - 1]).astype(int)
+        taken = np.diff(firsts[reached])
+        ratios = (at_random[: len(taken)] / np.maximum(taken, 1))[taken > 0]
+        total += np.pad(ratios, (0, len(total) - len(ratios)), "edge") if len(ratios) else 1
+    return np.minimum(total / windows, 1)
+
+
+def _rows(dataset: Dataset, nodes: NDArray[np.integer]) -> NDArray[np.int32]:
+    """The sources of these nodes' edges, one node after another."""
+    starts = dataset.offsets[nodes]
+    degrees = dataset.offsets[nodes + 1] - starts
+    return dataset.sources[np.repeat(starts - degrees.cumsum() + degrees, degrees) + np.arange(degrees.sum())]

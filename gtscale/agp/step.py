@@ -1,0 +1,185 @@
+"""A training step's time, found by following every rank's clock through what the executor does."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gtscale.agp import dense, sparse
+from gtscale.agp.basis import Basis, Figure
+from gtscale.agp.cluster import Cluster, Collective
+from gtscale.agp.layers import ADDS_LOOPS
+from gtscale.agp.network import Network, Transfer
+from gtscale.agp.plan import Plan, StepTime
+from gtscale.agp.shards import Floats, Shards
+from gtscale.agp.traffic import Traffic
+from gtscale.agp.workload import Workload
+
+HOST_TO_DEVICE = 2e10  # bytes a second from pinned memory over PCIe 4
+_FORWARD, _BACKWARD = 0, 1
+
+
+def step_time(workload: Workload, cluster: Cluster, plan: Plan, shards: Shards, scale: float = 1.0) -> StepTime:
+    """`scale` multiplies all work. Raises `UnknownLink` if the profile does not cover the plan's transfers."""
+    return _Step(workload, cluster, plan, shards, scale).run()
+
+
+class _EdgeTimes(NamedTuple):
+    """Each is `[forward or backward, rank]`."""
+
+    local: Floats
+    remote: Floats
+
+
+class _Step:
+    def __init__(self, workload: Workload, cluster: Cluster, plan: Plan, shards: Shards, scale: float) -> None:
+        self.workload, self.cluster, self.plan, self.shards = workload, cluster, plan, shards
+        self.network, self.traffic = (
+            Network(cluster),
+            Traffic(workload, plan, shards, cluster.hardware.device),
+        )
+        self.sparse_scale, self.dense_scale = scale * _crowding(cluster, plan.ranks)
+        self.clock, self.sparse, self.dense = np.zeros((3, plan.ranks))
+        self.transfers = self.bytes_sent = 0.0
+        self.link_basis = Basis.MEASURED
+
+        conv, shape = workload.config.model.conv, dense.shape_of(workload)
+        rates = sparse.sparse_rates(cluster.compute, sparse.shape_of(workload, plan.head_groups), conv)
+        loops = shards.rows * (conv in ADDS_LOOPS)
+
+        def on_edges(share: Floats | float) -> _EdgeTimes:
+            pieces = (shards.rows, share * shards.local + loops), (self.traffic.fetched, share * shards.remote)
+            times = (rates.seconds(shards.rows, columns, edges, shards.reuse) for columns, edges in pieces)
+            return _EdgeTimes(*(np.repeat(seconds, plan.head_groups, axis=1) for seconds in times))
+
+        self.layers = [on_edges(1.0)] * (workload.config.model.layers - 1) + [on_edges(shards.for_loss)]
+        self.sparse_basis = max(rates.basis_for(np.maximum(shards.rows, self.traffic.fetched)), shards.basis)
+
+        self.own, self.dense_basis = dense.dense_times(cluster.compute, shape, shards.nodes)
+        share = workload.width_each(plan.head_groups) / shape.hidden
+        self.on_rows, self.on_fetched, self.on_requested = (
+            dense.dense_times(cluster.compute, shape, share * shards.of_ranks(rows)).value
+            for rows in (shards.rows, self.traffic.fetched, self.traffic.requested)
+        )
+
+    def run(self) -> StepTime:
+        ranks = self.plan.ranks
+        self.compute(self.ends())
+        for edges in self.layers:
+            self.forward(edges)
+        if ranks > 1:  # The loss.
+            self.wait(self.network.collective("all_reduce", ranks, 16))
+        for edges in reversed(self.layers):
+            if self.plan.parallel.recompute:
+                self.forward(edges)
+            self.backward(edges)
+        if ranks > 1:
+            self.wait(self.network.collective("all_reduce", ranks, 4 * self.workload.parameters))
+
+        busiest = np.argmax(self.sparse + self.dense)
+        on_edges, on_nodes = float(self.sparse[busiest]), float(self.dense[busiest])
+        waiting = max(0.0, float(self.clock.max()) - on_edges - on_nodes) if ranks > 1 else 0.0
+        if self.plan.node_groups > 1 and self.plan.strategy != "gp-ag":  # The halos' sizes count too.
+            self.link_basis = max(self.link_basis, self.shards.basis)
+        return StepTime(
+            Figure(on_edges, self.sparse_basis),
+            Figure(on_nodes, self.dense_basis),
+            Figure(waiting, self.link_basis),
+            self.transfers,
+            self.bytes_sent,
+        )
+
+    def forward(self, edges: _EdgeTimes) -> None:
+        self.compute(self.own.forward + self.edge_projections())
+        self.move_heads(self.workload.traits.to_heads)
+        if self.plan.node_groups == 1:
+            self.attend(edges.local[_FORWARD])
+        else:
+            self.compute(self.traffic.tensors * self.on_requested.stream)
+            self.exchange("all_gather", self.traffic.fetch_bytes, edges.local[_FORWARD])
+            self.compute(self.projecting() + 1.5 * self.on_rows.stream)  # And merging the two halves.
+            self.attend(edges.remote[_FORWARD])
+        self.move_heads(1)
+
+    def backward(self, edges: _EdgeTimes) -> None:
+        self.compute(self.own.backward + 2 * self.edge_projections())
+        self.move_heads(1)
+        if self.plan.node_groups == 1:
+            self.attend(edges.local[_BACKWARD])
+        else:
+            self.attend(edges.remote[_BACKWARD])
+            self.compute(3 * self.projecting())
+            self.exchange("reduce_scatter", self.traffic.return_bytes, edges.local[_BACKWARD])
+            added = self.on_rows.stream if self.plan.strategy == "gp-ag" else self.on_requested.scatter
+            sums = 3 if self.traffic.sends_inputs else 1  # Of the queries' gradient, and of the input's.
+            self.compute(self.traffic.tensors * added + sums * self.on_rows.stream)
+        self.move_heads(self.workload.traits.to_heads)
+
+    def ends(self) -> Floats:
+        """The sample's, corrected for this job's features and outputs."""
+        workload, hidden = self.workload, self.workload.config.model.hidden
+        features, outputs = workload.size.features, workload.size.outputs - dense.SAMPLE_OUTPUTS
+        seconds = self.own.ends + outputs / hidden * (3 * self.own.product + 6 * self.own.stream)
+        if workload.feature_entries is not None:
+            return seconds + workload.feature_entries * self.own.stream / 2
+        if self.plan.parallel.features == "host" and self.cluster.hardware.device == "cuda":
+            seconds = seconds + 2 * 4 * features * self.shards.nodes / HOST_TO_DEVICE
+            self.dense_basis = Basis.ESTIMATED
+        return np.maximum(seconds + 2 * (features - dense.SAMPLE_FEATURES) / hidden * self.own.product, 0)
+
+    def edge_projections(self) -> Floats:
+        """Into the edge features' space and back, head by head."""
+        return bool(self.workload.edge_features) * 4 * self.own.stream
+
+    def projecting(self) -> Floats:
+        return self.traffic.sends_inputs * 2 * self.on_fetched.product
+
+    def move_heads(self, tensors: int) -> None:
+        groups = self.plan.head_groups
+        if groups == 1:
+            return
+        self.compute(tensors * self.own.stream)
+        size = tensors * self.traffic.head_bytes
+        transfer = self.network.collective("all_to_all", groups, size * self.shards.nodes.max())
+        self.transfers += transfer.seconds
+        self.bytes_sent += size * self.shards.nodes.sum() * (groups - 1) / groups
+        self.wait(transfer)
+
+    def exchange(self, kind: Collective, row_bytes: float, local: Floats) -> None:
+        """Rows go to the node groups that read them, or their gradients come back, during the local edges."""
+        plan, shards = self.plan, self.shards
+        if plan.strategy == "gp-ag":
+            transfer = self.network.collective(kind, plan.ranks, plan.ranks * shards.rows.max() * row_bytes)
+            self.bytes_sent += (plan.ranks - 1) * shards.rows.sum() * row_bytes
+        else:
+            places = np.arange(plan.node_groups) * plan.head_groups
+            transfer = self.network.uneven(plan.ranks, places, shards.halo * row_bytes)
+            self.bytes_sent += plan.head_groups * shards.halo.sum() * row_bytes
+        self.transfers += transfer.seconds
+        arrival = self.clock.max() + transfer.seconds
+        during = self.attend(local)
+        stolen = (1 - transfer.overlap) * np.minimum(during, transfer.seconds)
+        self.clock = np.maximum(self.clock, arrival) + stolen
+        self.link_basis = max(self.link_basis, transfer.basis)
+
+    def wait(self, transfer: Transfer) -> None:
+        self.clock[:] = self.clock.max() + transfer.seconds
+        self.link_basis = max(self.link_basis, transfer.basis)
+
+    def attend(self, seconds: Floats) -> Floats:
+        seconds = seconds * self.sparse_scale
+        self.sparse += seconds
+        self.clock += seconds
+        return seconds
+
+    def compute(self, seconds: Floats) -> None:
+        self.dense += seconds * self.dense_scale
+        self.clock += seconds * self.dense_scale
+
+
+def _crowding(cluster: Cluster, ranks: int) -> Floats:
+    """How much slower sparse and dense work are among `ranks` ranks than when the samples were taken."""
+    if not cluster.crowding:
+        return np.ones(2)
+    counts, *tables = zip(*sorted((c.ranks, c.sparse, c.dense) for c in cluster.crowding), strict=True)
+    now, then = np.array([np.interp([ranks, cluster.compute.busy_ranks], counts, t) for t in tables]).T
+    return now / then

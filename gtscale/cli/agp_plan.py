@@ -1,0 +1,126 @@
+"""`agp plan`."""
+
+import json
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gtscale.errors import UserError
+
+if TYPE_CHECKING:
+    from gtscale.agp.workload import Workload
+
+
+class Objective(StrEnum):
+    time = "time"
+    cost = "cost"
+
+
+def _option(help: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=help, show_default=False, **settings)
+
+
+def split_job(words: list[str] | None) -> tuple[Path | None, list[str]]:
+    """The config, if the first word is one, and the overrides."""
+    first, *rest = words or [""]
+    if first and ("=" not in first or Path(first).is_file()):
+        return Path(first), rest
+    return None, words or []
+
+
+def plan(
+    job: Annotated[
+        list[str] | None, typer.Argument(metavar="[CONFIG] [key=value ...]", help="As for `gtscale train`.")
+    ] = None,
+    cluster: Annotated[str | None, _option("A profile, a100-nvlink or h100-nvlink. Default: parallel.cluster.")] = None,
+    nodes: Annotated[str | None, _option("With --edges, plan for a graph of this size.", metavar="N")] = None,
+    edges: Annotated[str | None, _option("Directed edges, as trained.", metavar="E")] = None,
+    features: Annotated[int | None, _option("That graph's input features. Default: 128.", min=1)] = None,
+    outputs: Annotated[int | None, _option("Its classes or targets. Default: 40.", min=1)] = None,
+    max_gpus: Annotated[int | None, _option("The most ranks to consider. Default: the profile's.")] = None,
+    objective: Annotated[Objective, typer.Option(help="Step time, or GPU-hours.")] = Objective.time,
+    min_efficiency: Annotated[float, _option("The least speed-up for each GPU, from 0 to 1.")] = 0.0,
+    memory: Annotated[str | None, _option("Each rank's memory, such as 40 (GB) or 24GiB.")] = None,
+    calibrate: Annotated[Path | None, _option("A finished run on one device.", metavar="RUN")] = None,
+    partition_seconds: Annotated[float, typer.Option(help="Time allowed for METIS.", min=0)] = 0.5,
+    as_json: Annotated[bool, _option("Print JSON.", "--json")] = False,
+    sbatch: Annotated[bool, _option("Print a Slurm script for the best plan.", "--sbatch")] = False,
+    plot: Annotated[Path | None, _option("Draw the candidates in this file.", metavar="FILE")] = None,
+) -> None:
+    """Say whether a job fits, on how many GPUs, and with which strategy. It needs no GPU."""
+    from gtscale.agp import report
+    from gtscale.agp.calibrate import calibrate as calibration_by
+    from gtscale.agp.outcome import search
+    from gtscale.agp.presets import PRESETS, load_cluster
+    from gtscale.agp.sbatch import sbatch_script
+    from gtscale.agp.search import Planner
+    from gtscale.agp.units import parse_size
+
+    if as_json and sbatch:
+        raise UserError("--json and --sbatch both print to standard output. Give one of them.")
+    if not 0 <= min_efficiency <= 1:
+        raise UserError(f"--min-efficiency must be from 0 to 1, such as 0.7, not {min_efficiency:g}.")
+    path, overrides = split_job(job)
+    workload = _workload(path, overrides, nodes, edges, features, outputs)
+    if not (name := cluster or workload.config.parallel.cluster):
+        raise UserError(f"Name the cluster: add --cluster with a profile or one of {', '.join(PRESETS)}.")
+    profile = load_cluster(name)
+    if memory is not None:
+        profile = profile.with_hardware(memory_bytes=round(parse_size(memory, "--memory")), shared_memory=False)
+    calibration = None if calibrate is None else calibration_by(calibrate, profile)
+    planner = Planner(workload, profile, calibration, partition_seconds)
+    outcome = search(planner, max_gpus, objective.value, min_efficiency)
+    if plot is not None:
+        report.plot(outcome, plot)
+
+    # The run is told the cluster too, so that it records this prediction beside what it measures.
+    kept = [word for word in overrides if not word.startswith("parallel.strategy=")]
+    kept += [f"parallel.cluster={name}"] * (name != workload.config.parallel.cluster)
+    words = [str(path or "CONFIG"), *kept]
+    if as_json:
+        typer.echo(json.dumps(report.as_json(outcome, words), indent=2))
+    elif not sbatch:
+        typer.echo(report.as_text(outcome, words))
+    elif outcome.best is None:
+        raise UserError(report.verdict(outcome))
+    else:
+        chosen, hardware = outcome.best.plan, profile.hardware
+        print(report.as_text(outcome, words), file=sys.stderr)
+        script = sbatch_script(
+            path,
+            kept + chosen.overrides,
+            ranks=chosen.ranks,
+            ranks_per_host=hardware.ranks_per_host,
+            gpus=hardware.device == "cuda",
+        )
+        typer.echo(script, nl=False)
+
+
+def _workload(
+    path: Path | None,
+    overrides: list[str],
+    nodes: str | None,
+    edges: str | None,
+    features: int | None,
+    outputs: int | None,
+) -> "Workload":
+    from gtscale.agp.units import parse_count
+    from gtscale.agp.workload import USUAL_FEATURES, USUAL_OUTPUTS, sized_workload, workload_of
+    from gtscale.config import load_config
+    from gtscale.data import GraphSize, known_size
+
+    names_graph = path is not None or any(word.startswith("data.") for word in overrides)
+    if nodes is None and edges is None and features is None and outputs is None:
+        if not names_graph:
+            raise UserError("Name a graph: give a config, or data.name=NAME, or --nodes N --edges E.")
+        return workload_of(load_config(path, overrides))
+    if nodes is None or edges is None:
+        raise UserError("To plan for a graph by its size, give both --nodes and --edges.")
+    config = load_config(path, overrides if names_graph else ["data.name=synthetic", *overrides])
+    like = known_size(config.data.name or "") or GraphSize(0, 0, USUAL_FEATURES, 0, USUAL_OUTPUTS)
+    counts = parse_count(nodes, "--nodes"), parse_count(edges, "--edges")
+    size = GraphSize(*counts, features or like.features, like.edge_features, outputs or like.outputs)
+    return sized_workload(config, size)

@@ -1,0 +1,98 @@
+"""`agp profile` and `agp import`: the two ways to make a profile."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gtscale.cli.agp_plan import split_job
+from gtscale.errors import UserError
+
+if TYPE_CHECKING:
+    from gtscale.agp.cluster import Cluster
+
+Out = Annotated[Path, typer.Option(help="The profile to write.")]
+ComputeFrom = Annotated[
+    str | None, typer.Option(help="Take the compute part from this profile or preset.", show_default=False)
+]
+
+
+def profile(
+    job: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CONFIG] [key=value ...]", help="Time this model in place of the usual ones."),
+    ] = None,
+    out: Out = Path("cluster.json"),
+    quick: Annotated[bool, typer.Option("--quick", help="Fewer and smaller samples.")] = False,
+    hidden: Annotated[
+        list[int] | None,
+        typer.Option(help="A width to time; repeat it for several.", min=1, show_default=False),
+    ] = None,
+    compute: ComputeFrom = None,
+) -> None:
+    """Measure the collectives and the kernels. Launch it under torchrun on the ranks that jobs may use."""
+    from gtscale.agp.cluster import write_profile
+    from gtscale.agp.presets import load_cluster
+    from gtscale.agp.workload import models_to_time
+    from gtscale.config import load_config
+
+    path, overrides = split_job(job)
+    config = load_config(path, [*overrides, "data.name=synthetic"])
+    workloads = models_to_time(config, hidden or [], quick)
+    known = None if compute is None else load_cluster(compute)
+    if out.is_dir() or not os.access(next(folder for folder in out.absolute().parents if folder.exists()), os.W_OK):
+        raise UserError(f"Cannot write {out}. Give --out a file in a writable folder.")
+
+    from gtscale.agp.measure.profile import take_profile
+    from gtscale.agp.measure.team import FULL, QUICK
+    from gtscale.train.job import join
+
+    with join(config) as ranks:
+        if known is not None and known.hardware.device != ranks.device.type:
+            raise UserError(f"--compute {compute} is for {known.hardware.device}, not {ranks.device.type}.")
+
+        def say(step: str) -> None:
+            if ranks.leads:
+                typer.echo(f"timing: {step}", err=True)
+
+        cluster = take_profile(ranks.collectives, ranks.device, workloads, QUICK if quick else FULL, known, say)
+    if ranks.leads:
+        write_profile(cluster, out)
+        _describe(cluster, out)
+
+
+def import_logs(
+    logs: Annotated[list[Path], typer.Argument(help="Output of nccl-tests.", show_default=False)],
+    out: Out = Path("cluster.json"),
+    collective: Annotated[
+        str | None, typer.Option(help="The test, for old logs that do not name it.", show_default=False)
+    ] = None,
+    compute: ComputeFrom = None,
+) -> None:
+    """Make a profile from nccl-tests logs. Compute comes from the preset for the GPU that they name."""
+    from gtscale.agp import nccl
+    from gtscale.agp.cluster import write_profile
+    from gtscale.agp.presets import load_cluster
+
+    if out.resolve() in map(Path.resolve, logs):
+        raise UserError(f"--out {out} is one of the logs. Choose another name.")
+    cluster, notes = nccl.import_logs(logs, collective, None if compute is None else load_cluster(compute))
+    write_profile(cluster, out)
+    for note in notes:
+        typer.echo(f"note: {note}", err=True)
+    _describe(cluster, out)
+
+
+def _describe(cluster: "Cluster", out: Path) -> None:
+    hardware = cluster.hardware
+    typer.echo(f"Wrote {out}: {hardware.name}, {hardware.ranks} rank(s), {hardware.ranks_per_host} a host")
+    for curve in cluster.curves:
+        typer.echo(
+            f"  {curve.collective}, {curve.ranks} ranks on {curve.hosts} host(s): {len(curve.bytes)} sizes, "
+            f"{curve.bytes[-1] / curve.seconds[-1] / 1e9:.3g} GB/s at {curve.bytes[-1] / 2**20:,.4g} MiB"
+        )
+    for source in cluster.sources:
+        typer.echo(f"  {source}")
+    for part, error in cluster.fit_error.items():
+        typer.echo(f"  error of a held-out sample, {part}: median {error.median:.0%}, worst {error.worst:.0%}")

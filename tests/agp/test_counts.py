@@ -1,0 +1,89 @@
+"""The planner's bytes and memory against the trainer's own."""
+
+import numpy as np
+import pytest
+import torch
+
+from gtscale.agp import sketch
+from gtscale.agp.plan import Plan
+from gtscale.agp.search import Planner
+from gtscale.agp.shards import Sharder, random_shards
+from gtscale.agp.workload import Workload, workload_of
+from gtscale.config import load_config
+from gtscale.parallel.collectives import connect
+from gtscale.train.job import Job
+from gtscale.train.trainer import Trainer
+from tests.agp.conftest import cluster_with, settings, small_workload
+from tests.agp.live import LiveBytes
+from tests.ranks import run_ranks
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize(
+    ("ranks", "plan", "model"),
+    [
+        (1, "single", ""),
+        (1, "single recompute=true", "model.layers=4"),
+        (1, "single", "model.block=plain data.synthetic.edge_features=4"),
+        (2, "gp-a2a", "train.precision=bf16"),
+        (2, "gp-a2a", "model.conv=gcn"),
+        (3, "gp-ag", ""),
+        (2, "gp-ag send_inputs=true recompute=true", ""),
+        (2, "gp-ag", "model.kernel=unfused"),
+        (3, "gp-halo partition=metis send_inputs=true", ""),
+        (2, "gp-halo wire=bf16", "model.conv=gat"),
+        (2, "gp-halo", "model.conv=agnn train.precision=bf16"),
+        (2, "gp-halo", "model.conv=sage"),
+        (4, "gp-2d head_groups=2", "data.undirected=true"),
+    ],
+)
+def test_bytes_are_exact_and_tensors_are_within_a_tenth(ranks, plan, model):
+    workload = small_workload(*settings(plan), *model.split())
+
+    def measure(group):
+        job = Job(connect(group, CPU), CPU)
+        trainer = Trainer(workload.config, workload.dataset, job)
+        trainer.backward(1)
+        trainer.model.zero_grad()
+        before = job.collectives.bytes_sent
+        with LiveBytes() as live:
+            trainer.backward(2)
+        return job.collectives.bytes_sent - before, live.peak, sum(p.numel() for p in trainer.model.parameters())
+
+    sent, peaks, parameters = zip(*run_ranks(ranks, measure), strict=True)
+    predicted = Planner(workload, cluster_with(1e9, 4)).predict(Plan(ranks, workload.config.parallel))
+    assert predicted.time.bytes_sent == pytest.approx(sum(sent))
+    assert predicted.memory["activations"] + predicted.memory["remote rows"] == pytest.approx(max(peaks), rel=0.1)
+    assert workload.parameters == pytest.approx(parameters[0], rel=0.1)
+
+
+@pytest.mark.parametrize("undirected", [False, True])
+def test_a_sample_of_the_edges_gives_the_halos(monkeypatch, undirected):
+    sizes = "data.synthetic.nodes=20000", "data.synthetic.skew=0.4", f"data.undirected={undirected}"
+    workload = small_workload(*sizes, *settings("gp-halo"))
+    plan = Plan(4, workload.config.parallel)
+    exact = Sharder(workload).shards(plan)
+    monkeypatch.setattr(sketch, "SAMPLE_EDGES", workload.size.edges // 8)
+    sampled = Sharder(workload).shards(plan)
+    assert (str(exact.basis), str(sampled.basis)) == ("measured", "interpolated")
+    assert sampled.halo.sum(1) == pytest.approx(exact.halo.sum(1), rel=0.08)
+    assert sampled.remote == pytest.approx(exact.remote, rel=0.08)
+
+
+def test_a_size_alone_gives_the_halos_of_a_random_graph():
+    real = small_workload("data.synthetic.nodes=8000", "data.synthetic.signal=0", *settings("gp-halo"))
+    plan = Plan(8, real.config.parallel)
+    guessed = random_shards(Workload(real.config, "", real.size), plan)
+    assert guessed.halo.sum(1) == pytest.approx(Sharder(real).shards(plan).halo.sum(1), rel=0.05)
+
+
+def test_reuse_tells_a_band_from_the_same_graph_shuffled(tmp_path):
+    nodes, random = 20_000, np.random.default_rng(0)
+    targets = np.repeat(np.arange(nodes), 20)
+    sources = (targets + random.integers(-50, 50, len(targets))) % nodes
+    np.savez(tmp_path / "band.npz", edge_index=np.stack([sources, targets]))
+    dataset = workload_of(load_config(None, [f"data.path={tmp_path}/band.npz"])).dataset
+    large_cache = np.searchsorted(sketch.DISTANCES, 2000)
+    assert sketch.reuse(dataset, None)[large_cache] == pytest.approx(1 / 20, rel=0.3)  # Only first reads miss.
+    assert sketch.reuse(dataset, random.permutation(nodes))[large_cache] > 0.85

@@ -1,0 +1,109 @@
+import json
+
+import pytest
+
+from gtscale.agp.cluster import read_profile
+from gtscale.agp.nccl import import_logs
+from gtscale.errors import UserError
+
+NEW = """\
+# nccl-tests version 2.17.8 nccl-headers=22902 nccl-library=22902
+# Collective test starting: all_gather_perf
+# nThread 1 nGpus 1 minBytes 0 maxBytes 4096 step: 2(factor) warmup iters: 5 iters: 20
+#  Rank  0 Group  0 Pid 11 on north device  0 [0000:1b:00] NVIDIA A100-SXM4-40GB
+#  Rank  1 Group  0 Pid 12 on south device  0 [0000:1b:00] NVIDIA A100-SXM4-40GB
+#       size         count      type   redop    root     time   algbw   busbw  #wrong     time   algbw   busbw  #wrong
+           0             0     float    none      -1     0.20    0.00    0.00       0     0.19    0.00    0.00       0
+        1024           128     float    none      -1    12.50    0.08    0.04       0    11.00    0.09    0.05     N/A
+[north:11] 1 more process has sent help message help-mpi-btl-openib.txt
+        4096           512     float    none      -1  1.2e+06    0.00    0.00       0  1.1e+06    0.00    0.00     N/A
+# Out of bounds values : 0 OK
+# Avg bus bandwidth    : 0.02
+"""
+OLD = """\
+# nThread 1 nGpus 1 minBytes 1024 maxBytes 4096 step: 4(factor) warmup iters: 5 iters: 20 validation: 1
+#   Rank  0 Pid   11 on      north device  0 [0x07] A100-SXM4-40GB
+#   Rank  1 Pid   12 on      south device  0 [0x07] A100-SXM4-40GB
+#       size         count    type   redop     time   algbw   busbw  error     time   algbw   busbw  error
+        1024           128   float            12.50    0.08    0.04  0e+00    11.00    0.09    0.05  0e+00
+        4096           512   float          1200000    0.00    0.00  0e+00  1100000    0.00    0.00  0e+00
+# Out of bounds values : 0 OK
+"""
+
+
+@pytest.fixture
+def log(tmp_path):
+    def write(text):
+        (tmp_path / "test.log").write_bytes(text.encode())
+        return tmp_path / "test.log"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        NEW,
+        OLD,
+        "\ufeff" + NEW.replace("\n", "\r\n"),
+        "".join(f" 0: {line}" for line in NEW.splitlines(keepends=True)),
+        "".join(f"[1,0]<stdout>:{line}" for line in OLD.splitlines(keepends=True)),
+    ],
+)
+def test_logs_of_every_age_and_launcher_read_alike(log, text):
+    cluster, _ = import_logs([log(text)], "AllGather")
+    (curve,) = cluster.curves
+    assert (curve.collective, curve.ranks, curve.hosts) == ("all_gather", 2, 2)
+    assert (curve.bytes, curve.seconds) == ([1024, 4096], [12.5e-6, 1.2])
+    assert (cluster.hardware.memory_bytes, cluster.hardware.ranks_per_host) == (40 * 2**30, 1)
+    assert cluster.compute.ratings.fp32_flops == 19.5e12
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("source,target\n1,2\n", "not a log of nccl-tests"),
+        (OLD, "--collective"),
+        (NEW[: NEW.index("1.2e+06") + 3], "line 10: this row is cut short"),
+        (NEW[: NEW.index("# Out of")], "cut short before its closing lines"),
+        (NEW[: NEW.index("#       size")], "no timings"),
+        (
+            NEW.replace("[north:11]", "north: Test NCCL failure common.cu:958 'internal error'"),
+            "line 9: the test failed",
+        ),
+        (NEW.replace(": 0 OK", ": 4 FAILED"), "the test failed"),
+        (NEW.replace("12.50", "-1.00"), "line 8: a transfer cannot take"),
+        (NEW.replace("Rank  1", "Rank  0"), "MPI=1"),
+        (NEW.replace("#  Rank", "#  "), "`# Rank` lines"),
+        (NEW.replace("A100-SXM4-40GB", "L40S"), "--compute"),
+        (NEW.replace("A100-SXM4-40GB", "H100", 1), "different GPUs"),
+        (NEW.replace("all_gather", "sendrecv"), "holds none of"),
+    ],
+)
+def test_a_bad_log_is_refused_with_its_cause(log, text, message):
+    with pytest.raises(UserError, match=message):
+        import_logs([log(text)])
+
+
+def test_a_flag_gives_the_compute_of_an_unknown_gpu(agp, log, tmp_path):
+    path, out = log(NEW.replace("A100-SXM4-40GB", "L40S")), tmp_path / "cluster.json"
+    assert agp("import", path, "--out", out, "--compute", "h100-nvlink")[0] == 0
+    assert read_profile(out).compute.ratings.fp32_flops == 67e12
+    assert agp("import", path, "--out", path)[0] == 2
+
+
+def test_the_real_logs_plan_across_hosts_only_with_the_log_that_spans_them(agp, real_data, tmp_path):
+    logs = [real_data / "collectives" / name for name in ("h100_1node_8gpu.log", "h100_10node_80gpu.log")]
+    plans = []
+    for given in (logs[:1], logs):
+        status, _, errors = agp("import", *given, "--out", tmp_path / "cluster.json")
+        assert (status, "left out sendrecv_perf" in errors) == (0, True)
+        words = ["data.name=reddit", "--cluster", tmp_path / "cluster.json", "--max-gpus=80", "--json"]
+        plans.append(json.loads(agp("plan", *words)[1]))
+    assert [max(candidate["gpus"] for candidate in plan["candidates"]) for plan in plans] == [8, 80]
+    assert "across hosts" in plans[0]["notes"][0]
+    assert "16, 32, 64 ranks were not timed" in plans[1]["notes"][0]
+    curves = {(c.collective, c.ranks, c.hosts): c for c in read_profile(tmp_path / "cluster.json").curves}
+    assert len(curves) == 8
+    assert curves["all_to_all", 80, 10].seconds[0] == pytest.approx(970.33e-6)

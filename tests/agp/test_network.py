@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from experiments.collective_tables import errors, read_table
+from gtscale.agp.basis import Basis
+from gtscale.agp.cluster import Curve
+from gtscale.agp.network import Network, UnknownLink, seconds_at
+from gtscale.agp.presets import PRESETS
+
+
+def network(*curves):
+    return Network(PRESETS["a100-nvlink"].model_copy(update={"curves": list(curves)}))
+
+
+def curve(collective, ranks, hosts, seconds_a_byte):
+    sizes = [100, 10**6]
+    return Curve(
+        collective=collective, ranks=ranks, hosts=hosts, bytes=sizes, seconds=[seconds_a_byte * s for s in sizes]
+    )
+
+
+def test_a_curve_says_how_firm_each_reading_is():
+    sizes, seconds = [100, 200, 1000], [1.0, 3.0, 5.0]
+    assert seconds_at(sizes, seconds, 200) == (3.0, Basis.MEASURED)
+    assert seconds_at(sizes, seconds, 600) == (4.0, Basis.INTERPOLATED)
+    assert seconds_at(sizes, seconds, 3000) == (15.0, Basis.ESTIMATED)
+    assert seconds_at(sizes, seconds, 0) == (0.5, Basis.ESTIMATED)
+
+
+def test_one_host_never_stands_in_for_two():
+    with pytest.raises(UnknownLink, match="across hosts"):
+        Network(PRESETS["a100-nvlink"]).collective("all_gather", 16, 2**20)
+
+
+def test_a_ring_never_stands_in_for_all_to_all_across_hosts():
+    rings = network(curve("all_gather", 16, 2, 1.0))
+    assert rings.collective("reduce_scatter", 16, 1000)[:2] == (1000, Basis.ESTIMATED)
+    assert rings.collective("all_reduce", 16, 1000).seconds == 2000
+    with pytest.raises(UnknownLink, match="all-to-all"):
+        rings.collective("all_to_all", 16, 1000)
+
+
+def test_another_group_size_is_read_at_equal_traffic():
+    both = network(curve("all_gather", 2, 1, 1 / 2), curve("all_gather", 8, 1, 7 / 8))
+    assert both.collective("all_gather", 4, 1000)[:2] == (pytest.approx(750), Basis.INTERPOLATED)
+    one = network(curve("all_gather", 8, 1, 7 / 8))
+    assert one.collective("all_gather", 4, 1000)[:2] == (pytest.approx(750), Basis.ESTIMATED)
+
+
+def test_a_halo_pays_the_slow_link_only_for_the_bytes_that_cross_it():
+    links = network(curve("all_to_all", 8, 1, 7 / 8), curve("all_to_all", 16, 2, 100 / 2))
+    sent, places = np.zeros((16, 16)), np.arange(16)
+    sent[0, 1], sent[2, 9] = 90_000, 100
+    assert links.uneven(16, places, sent).seconds == pytest.approx(90_000)
+    sent[2, 9] = 5000
+    assert links.uneven(16, places, sent).seconds == pytest.approx(500_000)
+
+
+@pytest.mark.parametrize(("table", "preset"), [("a100_sxm_2.27.3", "a100-nvlink"), ("h100_sxm_2.29.2", "h100-nvlink")])
+def test_held_out_rows_of_the_real_tables(real_data, table, preset):
+    for found in errors(read_table(real_data / "collectives" / f"{table}.csv"), PRESETS[preset]).values():
+        assert len(found) > 100
+        assert np.median(found) < 0.10

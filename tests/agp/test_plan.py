@@ -1,0 +1,185 @@
+"""`agp plan`, as a user calls it."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from gtscale.agp.cluster import write_profile
+from gtscale.agp.presets import PRESETS
+from gtscale.config import dump_config, load_config
+from tests.agp.conftest import SMALL, cluster_with
+
+PRODUCTS = ["data.name=ogbn-products", "--cluster=a100-nvlink"]
+
+
+@pytest.fixture
+def plan(agp, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words):
+        status, out, errors = agp("plan", *words, "--json")
+        assert status == 0, errors
+        return json.loads(out)
+
+    return run
+
+
+def test_it_answers_without_torch():
+    script = "import sys; sys.modules['torch'] = None; from gtscale.cli.agp import main; main()"
+    done = subprocess.run([sys.executable, "-c", script, "plan", *PRODUCTS], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith("Recommended: gp-")
+    assert "torchrun --standalone --nproc-per-node 8 -m gtscale train" in done.stdout
+
+
+def test_every_candidate_adds_up_and_its_overrides_load(plan):
+    found = plan(*PRODUCTS)
+    assert found["best"] == min(found["candidates"], key=lambda candidate: candidate["step_seconds"])
+    assert {c["strategy"] for c in found["candidates"]} == {"single", "gp-ag", "gp-a2a", "gp-halo", "gp-2d"}
+    for c in found["candidates"]:
+        assert c["step_seconds"] == pytest.approx(c["sparse_seconds"] + c["dense_seconds"] + c["communication_seconds"])
+        assert c["alpha_seconds_per_edge"] * 123_718_280 == pytest.approx(c["sparse_seconds"])
+        assert c["basis"]["sparse"] == "estimated"
+        parallel = load_config(None, ["data.name=synthetic", *c["overrides"]]).parallel
+        assert (parallel.strategy, parallel.wire) == (c["strategy"], "exact")
+        beaten = any(
+            o["step_seconds"] < c["step_seconds"] and o["gpu_hours"] <= c["gpu_hours"] for o in found["candidates"]
+        )
+        assert c["on_front"] != beaten
+
+
+def test_a_small_graph_gets_one_gpu(plan):
+    found = plan("--nodes=3k", "--edges=1e4", "--cluster=h100-nvlink")
+    assert (found["best"]["strategy"], found["best"]["gpus"]) == ("single", 1)
+    assert "only slow it" in found["reason"]
+
+
+def test_cost_and_efficiency_ask_for_fewer_gpus(plan):
+    assert plan(*PRODUCTS, "--objective=cost")["best"]["gpus"] == 1
+    best = plan(*PRODUCTS, "--min-efficiency=0.92")["best"]
+    assert (best["gpus"], best["efficiency"] >= 0.92) == (2, True)
+
+
+def test_recompute_is_switched_on_only_to_fit_and_never_against_the_user(plan):
+    def single(*words):
+        return plan(*PRODUCTS, *words)["candidates"][0]
+
+    roomy, tight, pinned = single(), single("--memory=30"), single("--memory=30GB", "parallel.recompute=false")
+    assert [c["fits"] for c in (roomy, tight, pinned)] == [True, True, False]
+    assert ["parallel.recompute=true" in c["overrides"] for c in (roomy, tight, pinned)] == [False, True, False]
+    assert tight["step_seconds"] > roomy["step_seconds"]
+
+
+def test_when_nothing_fits_it_names_a_plan_that_does(plan):
+    papers = ["data.name=ogbn-papers100M", "--cluster=h100-nvlink"]
+    found = plan(*papers)
+    assert found["best"] is None
+    overrides, _, rest = found["reason"].partition("What would fit: ")[2].partition(" on ")
+    gpus = int(rest.split()[0])
+    assert plan(*papers, *overrides.split(), f"--max-gpus={gpus}")["best"]["gpus"] == gpus
+    assert plan(*papers, f"--max-gpus={gpus // 2}")["best"] is None
+
+
+def test_a_slow_link_brings_metis_and_halos_to_a_shuffled_ring(plan, tmp_path):
+    ring = np.random.default_rng(0).permutation(4000)
+    np.savez(tmp_path / "ring.npz", edge_index=np.stack([ring, np.roll(ring, 1)]))
+    write_profile(cluster_with(2e6), tmp_path / "slow.json")
+    words = ["data.path=ring.npz", "data.undirected=true", "--cluster=slow.json"]
+    hurried = plan(*words, "--partition-seconds=0")
+    assert hurried["best"]["gpus"] == 1
+    assert any("--partition-seconds" in note for note in hurried["notes"])
+    for allowed in (5, 0):  # The store has kept it.
+        best = plan(*words, f"--partition-seconds={allowed}")["best"]
+        assert best["overrides"][:2] == ["parallel.strategy=gp-halo", "parallel.partition=metis"]
+    assert "metis" not in str(plan(*words, "parallel.partition=balanced")["candidates"])
+
+
+def test_it_says_when_cpu_ranks_would_only_slow_a_job(plan):
+    assert "would only slow" in " ".join(plan(*PRODUCTS, "parallel.cpu_ranks=1")["notes"])
+    dense_graph = ["--nodes=50k", "--edges=500M", "--cluster=a100-nvlink", "--max-gpus=1"]
+    assert "may help" in " ".join(plan(*dense_graph, "parallel.cpu_ranks=1")["notes"])
+
+
+def test_one_run_calibrates_the_compute(agp, plan, tmp_path):
+    (tmp_path / "config.yaml").write_text(dump_config(load_config(None, SMALL)))
+    summary = {"nodes": 600, "edges": 3600, "ranks": 1, "backend": "cuda", "step_seconds": 0.5}
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
+    words = [*SMALL, "--cluster=a100-nvlink"]
+    before, after = (plan(*words, *more)["candidates"] for more in ([], ["--calibrate", tmp_path]))
+    assert (after[0]["step_seconds"], after[0]["basis"]["step"]) == (pytest.approx(0.5), "measured")
+    assert after[2]["compute_seconds"] / before[2]["compute_seconds"] == pytest.approx(0.5 / before[0]["step_seconds"])
+    for change, message in (({"ranks": 2}, "2 ranks"), ({"edges": 7}, "has changed"), ({"step_seconds": 0}, "damaged")):
+        (tmp_path / "summary.json").write_text(json.dumps(summary | change))
+        assert message in agp("plan", *words, "--calibrate", tmp_path)[2]
+
+
+def test_awkward_names_stay_one_word_in_the_command_and_the_script(agp, plan, tmp_path):
+    config = tmp_path / "my job; $(x).yaml"
+    config.write_text("data: {name: reddit}")
+    words = [config, "output=a b", "--cluster=h100-nvlink"]
+    best = plan(*words, "--plot=plan.png")["best"]
+    assert {str(config), "output=a b", *best["overrides"]} < set(shlex.split(best["command"]))
+    assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+    script = agp("plan", *words, "--sbatch")[1]
+    assert script.startswith("#!/bin/bash")
+    assert all(shlex.quote(word) in script for word in [str(config), *best["overrides"]])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--nodes 0 --edges 0", "--nodes must be from 1"),
+        ("--nodes 3e9 --edges 1", "32-bit"),
+        ("--nodes 10 --edges 101", "swapped"),
+        ("--nodes 10 --edges -1", "--edges must be from 0"),
+        ("--nodes 1.5 --edges 1", "whole number"),
+        ("--nodes 10", "both --nodes and --edges"),
+        ("", "Name a graph"),
+        ("data.name=reddit --max-gpus 0", "--max-gpus"),
+        ("data.name=reddit --memory lots", "--memory"),
+        ("data.name=reddit --min-efficiency 70", "from 0 to 1"),
+        ("data.name=reddit --cluster a100", "neither a file nor a preset"),
+        ("data.name=reddit --calibrate nowhere", "finished"),
+        ("data.name=reddit --plot nowhere/plan.png", "cannot write"),
+        ("data.name=reddit model.haeds=4", "model.heads"),
+        ("data.name=ogbn-papers100M --sbatch", "Nothing fits"),
+    ],
+)
+def test_a_mistake_is_one_message(agp, words, message):
+    status, out, errors = agp("plan", "--cluster=a100-nvlink", *words.split())
+    assert (status, out, errors.count("error: ")) == (2, "", 1)
+    assert message in errors
+
+
+GOOD = PRESETS["a100-nvlink"].model_dump_json()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        (GOOD[:300], "cut short"),
+        ("[1, 2]", "not a cluster profile"),
+        (GOOD.replace('"format_version":1', '"format_version":2'), "Upgrade gtscale"),
+        (GOOD.replace('"seconds":[', '"seconds":[-', 1), "damaged at curves.0.seconds.0"),
+        (GOOD.replace('"bytes":[4096,', '"bytes":[', 1), "damaged at curves.0"),
+        (json.dumps(json.loads(GOOD) | {"compute": {}}), "neither samples nor ratings"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_profile_is_refused_by_name(agp, tmp_path, text, message):
+    (tmp_path / "cluster.json").write_text(text)
+    status, _, errors = agp("plan", "data.name=reddit", "--cluster", tmp_path / "cluster.json")
+    assert status == 2
+    assert message in errors
+    assert "cluster.json" in errors
+
+
+@pytest.mark.parametrize("size", ["--nodes=1 --edges=0", "--nodes=3 --edges=9", "--nodes=2e9 --edges=1e12"])
+def test_extreme_sizes_give_finite_figures(plan, size):
+    found = plan(*size.split(), "model.heads=2", "--cluster=h100-nvlink", "--max-gpus=16")
+    assert all(0 < c["step_seconds"] < np.inf and c["peak_memory_bytes"] > 0 for c in found["candidates"])

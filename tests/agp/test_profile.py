@@ -1,0 +1,52 @@
+"""A real profile under torchrun, and the scaling study that it feeds."""
+
+import csv
+from pathlib import Path
+
+import pytest
+
+from gtscale.agp.cluster import COLLECTIVES, Crowding, read_profile
+from gtscale.agp.measure.passes import merged_samples
+from tests.agp.conftest import SMALL
+from tests.ranks import launch
+
+
+@pytest.fixture(scope="module")
+def profile(tmp_path_factory):
+    path = tmp_path_factory.mktemp("profile") / "cluster.json"
+    done = launch("-m", "gtscale.agp", "profile", "--quick", "--hidden=32", "--out", path, ranks=2)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("Wrote") == 1
+    return path
+
+
+def test_it_holds_the_hardware_the_samples_and_their_error(profile):
+    cluster = read_profile(profile)
+    assert (cluster.hardware.device, cluster.hardware.ranks_per_host, cluster.hardware.threads) == ("cpu", 2, 1)
+    assert [(c.collective, c.ranks, c.hosts) for c in cluster.curves] == [(kind, 2, 1) for kind in COLLECTIVES]
+    assert {(s.shape.heads, s.shape.dim) for s in cluster.compute.sparse} == {(8, 4), (4, 4)}
+    assert {s.shape.hidden for s in cluster.compute.dense} == {32}
+    assert [crowd.ranks for crowd in cluster.crowding] == [1, 2]
+    assert "collectives" in cluster.fit_error
+
+
+def test_the_scaling_study_runs_each_candidate(profile, tmp_path):
+    (tmp_path / "job.yaml").write_text("parallel: {strategy: gp-a2a}")
+    options = [f"--cluster={profile}", "--steps=1", f"--out={tmp_path}"]
+    done = launch("-m", "experiments.scaling", tmp_path / "job.yaml", *SMALL, *options, cwd=Path(__file__).parents[2])
+    assert done.returncode == 0, done.stderr
+    rows = list(csv.DictReader((tmp_path / "scaling.csv").read_text().splitlines()))
+    assert [(row["strategy"], row["ranks"]) for row in rows] == [("single", "1"), ("gp-a2a", "2")]
+    for kind in ("measured", "predicted"):
+        assert float(rows[1][f"{kind} speed-up"]) == pytest.approx(float(rows[0][kind]) / float(rows[1][kind]))
+    assert (tmp_path / "scaling.png").exists()
+
+
+def test_one_stalled_pass_does_not_spoil_a_sample():
+    passes = [Crowding(ranks=2, sparse=seconds, dense=3) for seconds in (1, 1, 100)]
+    assert merged_samples(passes) == [Crowding(ranks=2, sparse=4 / 3, dense=3)]
+
+
+def test_a_bad_destination_is_refused_before_anything_is_timed(agp, tmp_path):
+    status, _, errors = agp("profile", "--out", tmp_path)
+    assert (status, "Cannot write" in errors) == (2, True)
