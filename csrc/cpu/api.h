@@ -33,10 +33,11 @@ struct Noise {
   const int64_t *ids = nullptr;
 };
 
-// Scores are x * (x > 0 ? scale : negative_scale), with x = q . k + edge_query . edge_attr.
+// Scores are x * (x > 0 ? scale : negative_scale), with x = (q . k or q + k) + edge_query . edge_attr.
 struct Attention {
   Array q, k, v, edge_query, edge_attr;
   const bool *edge_mask = nullptr;
+  bool additive = false;
   float scale = 1, negative_scale = 1;
   Noise noise;
   Array out, edge_out, lse;
@@ -50,13 +51,12 @@ struct AttentionGradients {
 // One for each instruction set: kernels.cpp is compiled several times.
 struct Kernels {
   void (*attention)(const Csr &, const Attention &, int threads);
-  void (*attention_backward)(const Csr &, const Csr &transposed, const Attention &,
-                             const AttentionGradients &, int threads);
+  void (*attention_backward)(const Csr &, const Csr &transposed, const Attention &, const AttentionGradients &,
+                             int threads);
   void (*sddmm)(const Csr &, const Array &rows, const Array &columns, const Array &out, int threads);
   void (*spmm)(const Csr &, const Array &weights, const Array &columns, const Array &out, int threads);
   void (*edge_softmax)(const Csr &, const Array &scores, const Array &out, int threads);
-  void (*edge_softmax_backward)(const Csr &, const Array &weights, const Array &grad, const Array &out,
-                                int threads);
+  void (*edge_softmax_backward)(const Csr &, const Array &weights, const Array &grad, const Array &out, int threads);
   void (*dropout)(const Array &x, const Noise &, const Array &out, int threads);
 };
 

@@ -2,27 +2,26 @@
 #pragma once
 
 #include "passes.h"
+#include "scorer.h"
 #include "softmax.h"
 
 namespace gtscale {
 namespace {
 
-// One group of heads of an attention problem. Dim is the width of q, k and v, or 0 for any.
+// One group of heads of an attention problem. Dim is the width of v and of dot scores, or 0 for any.
 template <class T, int G, int Dim> struct Heads {
   const Attention &problem;
   const int first;
-  const Rows<T, G, Dim> q{problem.q, first}, k{problem.k, first}, v{problem.v, first};
+  const Scorer<T, G, Dim> q{problem.q, first, problem.additive}, k{problem.k, first, problem.additive};
+  const Rows<T, G, Dim> v{problem.v, first};
   const Rows<float, G> edge_query{problem.edge_query, first}, edge_attr{problem.edge_attr, first};
 
   bool has_edge_features() const { return edge_attr.data; }
   bool drops() const { return problem.noise.gain != 1; }
-  Vec slope(Vec product) const {
-    return product > 0.f ? splat(problem.scale) : splat(problem.negative_scale);
-  }
+  Vec slope(Vec product) const { return product > 0.f ? splat(problem.scale) : splat(problem.negative_scale); }
 
   // Turns the products q . k into the weights after dropout, and dO . v into the products' gradients.
-  ALWAYS_INLINE void differentiate(const Tile<G> &tile, int i, Vec lse, Vec row_term, Vec &product,
-                                   Vec &grad) const {
+  ALWAYS_INLINE void differentiate(const Tile<G> &tile, int i, Vec lse, Vec row_term, Vec &product, Vec &grad) const {
     Vec by = slope(product), weight = exp_nonpositive(product * by - shift_for(lse));
     Vec dropped = drops() ? weight * tile.gains(problem.noise, first, i) : weight;
     product = dropped, grad = (dropped * grad - weight * row_term) * by;
@@ -43,16 +42,16 @@ template <class T, int G, int Dim> struct Forward : Heads<T, G, Dim> {
   }
 
   ALWAYS_INLINE void add(int64_t row, int64_t from, int64_t to, Vec *state, Vec *held) const {
-    const auto &[problem, first, q, k, v, edge_query, edge_attr] =
-        static_cast<const Heads<T, G, Dim> &>(*this);
+    const auto &[problem, first, q, k, v, edge_query, edge_attr] = static_cast<const Heads<T, G, Dim> &>(*this);
     Tile<G> tile;
     typename Tile<G>::Values weights;
     q.hold(row, held);
     while (tile.next(csr, from, to, problem.edge_mask)) {
-      dots(tile, held, k, weights,
-           [&](int t) { this->k.prefetch(tile.ahead[t]), this->v.prefetch(tile.ahead[t]); });
-      if (this->has_edge_features())
+      k.score(tile, held, weights, [&](int t) { this->v.prefetch(tile.ahead[t]); });
+      if (this->has_edge_features()) {
+        tile.prefetch_edges(csr, from, edge_attr);
         add_edge_dots(tile, edge_query, [&](int) { return row; }, edge_attr, weights);
+      }
       for (int i = 0; i < tile.vectors(); ++i)
         weights[i] *= this->slope(weights[i]);
       Vec keep = Softmax::in(state).add(tile, weights);
@@ -106,23 +105,23 @@ template <class T, int G, int Dim> struct BackwardRows : Summed {
     const Array &all_lse = heads.problem.lse;
     Vec *q = scratch + 2, *d_out = q + heads.q.vectors();
     heads.q.hold(row, q), heads.d_out.hold(row, d_out);
-    const Vec lse = scratch[0] =
-        per_head<G>(static_cast<float *>(all_lse.data) + row * all_lse.stride + heads.first);
+    const Vec lse = scratch[0] = per_head<G>(static_cast<float *>(all_lse.data) + row * all_lse.stride + heads.first);
     const Vec row_term = scratch[1] = term_of(row, d_out);
 
     Tile<G> tile;
     typename Tile<G>::Values weights, grads;
     while (tile.next(csr, from, to, heads.problem.edge_mask)) {
-      dots(tile, q, heads.k, weights, [&](int t) { heads.k.prefetch(tile.ahead[t]); });
+      heads.k.score(tile, q, weights, [](int) {});
       dots(tile, d_out, heads.v, grads, [&](int t) { heads.v.prefetch(tile.ahead[t]); });
       if (heads.has_edge_features()) {
         auto node = [&](int) { return row; };
+        tile.prefetch_edges(csr, from, heads.edge_attr);
         add_edge_dots(tile, heads.edge_query, node, heads.edge_attr, weights);
         add_edge_dots(tile, heads.d_edge_out, node, heads.edge_attr, grads);
       }
       for (int i = 0; i < tile.vectors(); ++i)
         heads.differentiate(tile, i, lse, row_term, weights[i], grads[i]);
-      accumulate(heads.k, tile.column, tile.count, grads, state);
+      heads.k.propagate(tile, grads, state);
       if (heads.has_edge_features())
         accumulate(heads.edge_attr, tile.edge, tile.count, grads, state + heads.q.vectors());
       if (heads.grads.edge_attr.data)
@@ -131,7 +130,7 @@ template <class T, int G, int Dim> struct BackwardRows : Summed {
   }
 
   void finish(int64_t row, const Vec *state, const Vec *scratch) const {
-    write<G, Dim>(heads.grads.q, row, heads.first, state);
+    heads.q.write_gradient(heads.grads.q, row, state);
     write<G>(heads.grads.edge_query, row, heads.first, state + heads.q.vectors());
     store_some(heads.row_terms + row * 2 * G, scratch[0], G);
     store_some(heads.row_terms + row * 2 * G + G, scratch[1], G);
@@ -185,27 +184,31 @@ template <class T, int G, int Dim> struct BackwardColumns : Summed {
     Tile<G> tile;
     typename Tile<G>::Values weights, grads, lse, row_term;
     while (tile.next(csr, from, to, heads.problem.edge_mask)) {
-      dots(tile, k, heads.q, weights, [&](int t) {
-        heads.q.prefetch(tile.ahead[t]), __builtin_prefetch(heads.row_terms + tile.ahead[t] * 2 * G);
+      heads.q.score(tile, k, weights, [&](int t) {
+        __builtin_prefetch(heads.row_terms + tile.ahead[t] * 2 * G);
         const float *terms = heads.row_terms + tile.column[t] * 2 * G;
         std::memcpy(floats(lse) + t * G, terms, G * sizeof(float));
         std::memcpy(floats(row_term) + t * G, terms + G, G * sizeof(float));
       });
       dots(tile, v, heads.d_out, grads, [&](int t) { heads.d_out.prefetch(tile.ahead[t]); });
       if (heads.has_edge_features()) {
-        auto node = [&](int t) { return tile.column[t]; };
-        add_edge_dots(tile, heads.edge_query, node, heads.edge_attr, weights);
-        add_edge_dots(tile, heads.d_edge_out, node, heads.edge_attr, grads);
+        auto prefetching = [&](int t) {
+          heads.edge_query.prefetch(tile.ahead[t]), heads.d_edge_out.prefetch(tile.ahead[t]);
+          return tile.column[t];
+        };
+        tile.prefetch_edges(csr, from, heads.edge_attr);
+        add_edge_dots(tile, heads.edge_query, prefetching, heads.edge_attr, weights);
+        add_edge_dots(tile, heads.d_edge_out, [&](int t) { return tile.column[t]; }, heads.edge_attr, grads);
       }
       for (int i = 0; i < tile.vectors(); ++i)
         heads.differentiate(tile, i, lse[i], row_term[i], weights[i], grads[i]);
-      accumulate(heads.q, tile.column, tile.count, grads, state);
+      heads.q.propagate(tile, grads, state);
       accumulate(heads.d_out, tile.column, tile.count, weights, state + heads.k.vectors());
     }
   }
 
   void finish(int64_t source, const Vec *state, const Vec *) const {
-    write<G, Dim>(heads.grads.k, source, heads.first, state);
+    heads.k.write_gradient(heads.grads.k, source, state);
     write<G, Dim>(heads.grads.v, source, heads.first, state + heads.k.vectors());
   }
 };

@@ -15,7 +15,7 @@ template <class Pass> void for_storage_and_heads(const Array &array, Pass pass) 
 template <class Pass> void for_heads_of(const Attention &problem, Pass pass) {
   for_storage_and_heads(problem.q, [&](auto storage, auto group) {
     if constexpr (kLanes >= 8)
-      if (problem.q.dim == 16 && problem.v.dim == 16)
+      if ((problem.additive || problem.q.dim == 16) && problem.v.dim == 16)
         return pass(storage, group, std::integral_constant<int, 16>{});
     pass(storage, group, std::integral_constant<int, 0>{});
   });
@@ -41,29 +41,24 @@ void attention_backward(const Csr &csr, const Csr &transposed, const Attention &
 void sddmm(const Csr &csr, const Array &rows, const Array &columns, const Array &out, int threads) {
   for_storage_and_heads(rows, [&](auto storage, auto group) {
     const int first = group.first, held = vectors_for(rows.dim) * group.size;
-    for_rows(
-        csr,
-        Sddmm<decltype(storage), group.size>{{0, held}, csr, first, {rows, first}, {columns, first}, out},
-        threads);
+    for_rows(csr, Sddmm<decltype(storage), group.size>{{0, held}, csr, first, {rows, first}, {columns, first}, out},
+             threads);
   });
 }
 
 void spmm(const Csr &csr, const Array &weights, const Array &columns, const Array &out, int threads) {
   for_storage_and_heads(columns, [&](auto storage, auto group) {
     const int first = group.first, sums = vectors_for(out.dim) * group.size;
-    for_rows(csr, Spmm<decltype(storage), group.size>{{sums, 0}, csr, first, {columns, first}, weights, out},
-             threads);
+    for_rows(csr, Spmm<decltype(storage), group.size>{{sums, 0}, csr, first, {columns, first}, weights, out}, threads);
   });
 }
 
 void edge_softmax(const Csr &csr, const Array &scores, const Array &out, int threads) {
-  for_head_groups(out.heads, [&](auto group) {
-    for_rows(csr, EdgeSoftmax<group.size>{csr, group.first, scores, out}, threads);
-  });
+  for_head_groups(out.heads,
+                  [&](auto group) { for_rows(csr, EdgeSoftmax<group.size>{csr, group.first, scores, out}, threads); });
 }
 
-void edge_softmax_backward(const Csr &csr, const Array &weights, const Array &grad, const Array &out,
-                           int threads) {
+void edge_softmax_backward(const Csr &csr, const Array &weights, const Array &grad, const Array &out, int threads) {
   for_head_groups(out.heads, [&](auto group) {
     for_rows(csr, EdgeSoftmaxBackward<group.size>{{1, 0}, csr, group.first, weights, grad, out}, threads);
   });

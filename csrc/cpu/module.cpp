@@ -12,7 +12,7 @@ extern const Kernels baseline, avx2, avx512;
 namespace {
 
 // Raise it with every change to the bindings, and INTERFACE in cpu.py with it.
-constexpr int kInterface = 1;
+constexpr int kInterface = 2;
 
 template <class T> T *pointer(uintptr_t address) { return reinterpret_cast<T *>(address); }
 
@@ -52,41 +52,40 @@ NB_MODULE(_gtscale_cpu, module) {
 
   nb::class_<Array>(module, "Array")
       .def(nb::init<>())
-      .def("__init__",
-           [](Array *self, uintptr_t data, int64_t rows, int64_t stride, int heads, int dim, bool bf16) {
-             new (self) Array{pointer<void>(data), rows, stride, heads, dim, bf16};
-           });
+      .def("__init__", [](Array *self, uintptr_t data, int64_t rows, int64_t stride, int heads, int dim, bool bf16) {
+        new (self) Array{pointer<void>(data), rows, stride, heads, dim, bf16};
+      });
 
   nb::class_<Csr>(module, "Csr")
-      .def("__init__", [](Csr *self, int64_t rows, int64_t edges, uintptr_t offsets, uintptr_t indices,
-                          uintptr_t edge_ids, int64_t segment_edges, int64_t segments, uintptr_t segment_rows,
-                          uintptr_t segment_starts) {
-        new (self) Csr{rows,
-                       edges,
-                       pointer<int64_t>(offsets),
-                       pointer<int32_t>(indices),
-                       pointer<int64_t>(edge_ids),
-                       segment_edges,
-                       segments,
-                       pointer<int64_t>(segment_rows),
-                       pointer<int64_t>(segment_starts)};
-      });
+      .def("__init__",
+           [](Csr *self, int64_t rows, int64_t edges, uintptr_t offsets, uintptr_t indices, uintptr_t edge_ids,
+              int64_t segment_edges, int64_t segments, uintptr_t segment_rows, uintptr_t segment_starts) {
+             new (self) Csr{rows,
+                            edges,
+                            pointer<int64_t>(offsets),
+                            pointer<int32_t>(indices),
+                            pointer<int64_t>(edge_ids),
+                            segment_edges,
+                            segments,
+                            pointer<int64_t>(segment_rows),
+                            pointer<int64_t>(segment_starts)};
+           });
 
   nb::class_<Noise>(module, "Noise")
       .def(nb::init<>())
-      .def("__init__", [](Noise *self, uint64_t key, uint32_t threshold, uint32_t first_channel, float gain,
-                          uintptr_t ids) {
-        new (self) Noise{key, threshold, first_channel, gain, pointer<int64_t>(ids)};
-      });
+      .def("__init__",
+           [](Noise *self, uint64_t key, uint32_t threshold, uint32_t first_channel, float gain, uintptr_t ids) {
+             new (self) Noise{key, threshold, first_channel, gain, pointer<int64_t>(ids)};
+           });
 
   nb::class_<Attention>(module, "Attention")
-      .def("__init__", [](Attention *self, Array q, Array k, Array v, Array edge_query, Array edge_attr,
-                          uintptr_t edge_mask, float scale, float negative_scale, Noise noise, Array out,
-                          Array edge_out, Array lse) {
-        new (self) Attention{
-            q,     k,   v,        edge_query, edge_attr, pointer<bool>(edge_mask), scale, negative_scale,
-            noise, out, edge_out, lse};
-      });
+      .def("__init__",
+           [](Attention *self, Array q, Array k, Array v, Array edge_query, Array edge_attr, uintptr_t edge_mask,
+              bool additive, float scale, float negative_scale, Noise noise, Array out, Array edge_out, Array lse) {
+             new (self) Attention{
+                 q,     k,   v,        edge_query, edge_attr, pointer<bool>(edge_mask), additive, scale, negative_scale,
+                 noise, out, edge_out, lse};
+           });
 
   nb::class_<AttentionGradients>(module, "AttentionGradients")
       .def(nb::init<Array, Array, Array, Array, Array, Array, Array>());

@@ -90,8 +90,7 @@ template <class Kernel> void for_rows(const Csr &csr, const Kernel &kernel, int 
     for (int64_t task = 0; task < csr.segments + tasks; ++task) {
       if (task < csr.segments) {
         int64_t row = csr.segment_rows[task], from = csr.segment_starts[task];
-        reduce(row, from, smaller(from + csr.segment_edges, csr.offsets[row + 1]),
-               partial.at(task * state_size));
+        reduce(row, from, smaller(from + csr.segment_edges, csr.offsets[row + 1]), partial.at(task * state_size));
         continue;
       }
       int64_t work = (task - csr.segments) * kTaskWork;

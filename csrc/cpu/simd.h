@@ -69,8 +69,7 @@ ALWAYS_INLINE void store(Bf16 *to, Vec x) {
   Bits bits = Bits(x);
   bits = x == x ? (bits + 0x7FFFu + ((bits >> 16) & 1u)) >> 16 : Bits{} + 0x7FC0u;
 #if defined(__AVX2__) && GTSCALE_LANES == 8
-  auto halves =
-      _mm_packus_epi32(_mm256_castsi256_si128(__m256i(bits)), _mm256_extracti128_si256(__m256i(bits), 1));
+  auto halves = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(bits)), _mm256_extracti128_si256(__m256i(bits), 1));
 #else
   auto halves = __builtin_convertvector(bits, Halves);
 #endif
@@ -149,8 +148,7 @@ ALWAYS_INLINE Vec exp_nonpositive(Vec x) {
   Vec rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
   Vec r = (x - n * 0.693359375f) + n * 2.12194440e-4f; // ln 2 in two parts, the first exact
   Vec r2 = r * r;
-  Vec tail =
-      (0.5f + r * (1.f / 6)) + r2 * ((1.f / 24 + r * (1.f / 120)) + r2 * (1.f / 720 + r * (1.f / 5040)));
+  Vec tail = (0.5f + r * (1.f / 6)) + r2 * ((1.f / 24 + r * (1.f / 120)) + r2 * (1.f / 720 + r * (1.f / 5040)));
   return where(~(x < -87.f), (1.f + (r + r2 * tail)) * Vec((Bits(rounded) + 127u) << 23));
 }
 

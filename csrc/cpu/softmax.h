@@ -14,9 +14,7 @@ template <int G> struct RunningSoftmax {
   Vec peak, partial_total; // the total is spread over the lanes of a head
 
   static RunningSoftmax &in(Vec *state) { return *reinterpret_cast<RunningSoftmax *>(state); }
-  static const RunningSoftmax &in(const Vec *state) {
-    return *reinterpret_cast<const RunningSoftmax *>(state);
-  }
+  static const RunningSoftmax &in(const Vec *state) { return *reinterpret_cast<const RunningSoftmax *>(state); }
 
   void start() { peak = splat(-kInfinity), partial_total = Vec{}; }
 

@@ -19,8 +19,7 @@ constexpr int kRowsAhead = 2;   // the same for a node's own rows, which are rea
 
 // Into the second-level cache, which keeps more misses in flight than the first.
 ALWAYS_INLINE void prefetch_lines(const void *from, int bytes) {
-  UNROLL for (int at = 0; at < bytes; at += 64)
-      __builtin_prefetch(static_cast<const char *>(from) + at, 0, 2);
+  UNROLL for (int at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char *>(from) + at, 0, 2);
 }
 
 // Channels a head: known to the compiler, or to the program when Dim is 0.
@@ -66,9 +65,7 @@ template <class T, int G, int Dim = 0> struct Rows : Width<Dim> {
       UNROLL for (int h = 0; h < G; ++h) held[h] = chunk(row(i), h, d);
   }
 
-  ALWAYS_INLINE void prefetch(int64_t i) const {
-    prefetch_lines(row(i), ((G - 1) * head_stride + dim) * sizeof(T));
-  }
+  ALWAYS_INLINE void prefetch(int64_t i) const { prefetch_lines(row(i), ((G - 1) * head_stride + dim) * sizeof(T)); }
 };
 
 template <int G, int Dim, class T>
@@ -82,8 +79,7 @@ void write_as(const Array &array, int64_t i, int first_head, const Vec *held, Ve
 
 // Stores held channels, times a gain for each head, as row i of `array` if that is present.
 template <int G, int Dim = 0>
-ALWAYS_INLINE void write(const Array &array, int64_t i, int first_head, const Vec *held,
-                         Vec gain = splat(1)) {
+ALWAYS_INLINE void write(const Array &array, int64_t i, int first_head, const Vec *held, Vec gain = splat(1)) {
   if (array.data)
     (array.bf16 ? write_as<G, Dim, Bf16> : write_as<G, Dim, float>)(array, i, first_head, held, gain);
 }
@@ -116,6 +112,12 @@ template <int G> struct Tile {
     for (; n % kPerVector; ++n)
       column[n] = column[n - 1], edge[n] = edge[n - 1], ahead[n] = ahead[n - 1];
     return n > 0;
+  }
+
+  // Prefetches a row of an edge tensor for the edges that follow position `at`.
+  ALWAYS_INLINE void prefetch_edges(const Csr &csr, int64_t at, const Rows<float, G> &per_edge) const {
+    for (int64_t e = at; e < smaller(at + count, csr.edges); ++e)
+      per_edge.prefetch(csr.edge_ids ? csr.edge_ids[e] : e);
   }
 
   // Reads these edges' values from an [edges, heads] array.
@@ -154,15 +156,13 @@ private:
     for (int i = 0; i < vectors(); ++i)
       store(rounded + i * kLanes, values[i]);
     for (int t = 0; t < count; ++t)
-      std::memcpy(static_cast<T *>(array.data) + edge[t] * array.stride + first_head, rounded + t * G,
-                  G * sizeof(T));
+      std::memcpy(static_cast<T *>(array.data) + edge[t] * array.stride + first_head, rounded + t * G, G * sizeof(T));
   }
 };
 
 // out[t][h] = held[h] . rows[column[t]][h]. Calls `each(t)` as it goes, so that prefetches are spread out.
 template <int G, class T, int Dim, class Each>
-ALWAYS_INLINE void dots(const Tile<G> &tile, const Vec *held, const Rows<T, G, Dim> &rows, Vec *out,
-                        Each each) {
+ALWAYS_INLINE void dots(const Tile<G> &tile, const Vec *held, const Rows<T, G, Dim> &rows, Vec *out, Each each) {
   constexpr int per_vector = Tile<G>::kPerVector;
   const int dim = rows.dim, count = tile.count;
   for (int t = 0; t < count; t += per_vector) {
@@ -175,30 +175,37 @@ ALWAYS_INLINE void dots(const Tile<G> &tile, const Vec *held, const Rows<T, G, D
     for (; d + kLanes <= dim; d += kLanes, own += G)
       UNROLL for (int l = 0; l < kLanes; ++l) sums[l] += own[l % G] * load(from[l / G] + l % G * dim + d);
     if (d < dim)
-      UNROLL for (int l = 0; l < kLanes; ++l) sums[l] +=
-          own[l % G] * rows.load_tail(from[l / G] + l % G * dim + d);
+      UNROLL for (int l = 0; l < kLanes; ++l) sums[l] += own[l % G] * rows.load_tail(from[l / G] + l % G * dim + d);
     *out++ = sum_each(sums);
   }
 }
 
 // out[t][h] += per_node[node(t)][h] . per_edge[edge[t]]
 template <int G, class Node>
-void add_edge_dots(const Tile<G> &tile, const Rows<float, G> &per_node, Node node,
-                   const Rows<float, G> &per_edge, Vec *out) {
-  for (int t = 0; t < tile.count; t += Tile<G>::kPerVector) {
-    Vec sums[kLanes] = {};
-    for (int d = 0; d < per_edge.dim; d += kLanes)
+void add_edge_dots(const Tile<G> &tile, const Rows<float, G> &per_node, Node node, const Rows<float, G> &per_edge,
+                   Vec *out) {
+  constexpr int per_vector = Tile<G>::kPerVector;
+  const int dim = per_edge.dim;
+  for (int t = 0; t < tile.count; t += per_vector) {
+    const float *nodes[per_vector], *edges[per_vector];
+    UNROLL for (int j = 0; j < per_vector; ++j) nodes[j] = per_node.row(node(t + j)),
+                                                edges[j] = per_edge.row(tile.edge[t + j]);
+    Vec sums[kLanes];
+    UNROLL for (int l = 0; l < kLanes; ++l) sums[l] = Vec{};
+    int d = 0;
+    for (; d + kLanes <= dim; d += kLanes)
+      UNROLL for (int l = 0; l < kLanes; ++l) sums[l] += load(nodes[l / G] + l % G * dim + d) * load(edges[l / G] + d);
+    if (d < dim)
       UNROLL for (int l = 0; l < kLanes; ++l) sums[l] +=
-          per_node.chunk(per_node.row(node(t + l / G)), l % G, d) *
-          per_edge.chunk(per_edge.row(tile.edge[t + l / G]), 0, d);
+          per_node.load_tail(nodes[l / G] + l % G * dim + d) * per_edge.load_tail(edges[l / G] + d);
     *out++ += sum_each(sums);
   }
 }
 
 // One register block of `accumulate`: Chunks chunks of up to four heads at a time, from channel d on.
 template <int Chunks, bool Tail, int G, class T, int Dim>
-ALWAYS_INLINE void accumulate_block(const Rows<T, G, Dim> &rows, const int64_t *ids, int count,
-                                    const float *weights, const float *keep, int d, Vec *sums) {
+ALWAYS_INLINE void accumulate_block(const Rows<T, G, Dim> &rows, const int64_t *ids, int count, const float *weights,
+                                    const float *keep, int d, Vec *sums) {
   constexpr int heads = G < 4 ? G : 4;
   const int head_stride = rows.head_stride;
   sums += d / kLanes * G;
@@ -238,9 +245,10 @@ void accumulate(const Rows<T, G, Dim> &rows, const int64_t *ids, int count, cons
 }
 
 // The G values per head at `from`, repeated through a vector.
-template <int G> ALWAYS_INLINE Vec per_head(const float *from) {
-  Vec x = {};
-  std::memcpy(&x, from, G * sizeof(float));
+template <int G, class T> ALWAYS_INLINE Vec per_head(const T *from) {
+  T padded[kLanes] = {};
+  std::memcpy(padded, from, G * sizeof(T));
+  Vec x = load(padded);
   return shuffle<Repeat<G>>(x, x);
 }
 

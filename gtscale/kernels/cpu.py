@@ -14,12 +14,11 @@ from gtscale.kernels.backend import (
     AttentionInputs,
     AttentionOutputs,
     Noise,
-    as_dot_product,
 )
 from gtscale.kernels.csr import Csr
 from gtscale.kernels.pages import prefer_huge_pages
 
-INTERFACE = 1
+INTERFACE = 2
 # Longer rows are cut into segments, which threads share and whose sums keep their precision.
 SEGMENT_EDGES = 1024
 
@@ -59,22 +58,17 @@ class CpuBackend:
     def attention_backward(
         self, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs, grads: AttentionGradients
     ) -> None:
-        additive = inputs.negative_slope is not None
-        dq, dk = (x.new_empty(*x.shape[:2], 2) if additive else x for x in (grads.q, grads.k))
         if grads.edge_attr is not None:
             grads.edge_attr.zero_()
         with _Call() as call:
             gradients = _native().AttentionGradients(
                 call.read(grads.out),
                 call.read(grads.edge_out),
-                *map(call.write, (dq, dk, grads.v, grads.edge_query, _one_head(grads.edge_attr))),
+                *map(call.write, (grads.q, grads.k, grads.v, grads.edge_query, _one_head(grads.edge_attr))),
             )
             transposed = csr.transposed(inputs.reads_edge_ids)
             problem = call.attention(inputs, outputs)
             self._kernels.attention_backward(_csr(csr), _csr(transposed), problem, gradients, call.threads)
-        if additive:
-            grads.q.copy_(dq[..., :1])
-            grads.k.copy_(dk[..., 1:])
 
     def sddmm(self, csr: Csr, rows: Tensor, columns: Tensor, out: Tensor) -> None:
         with _Call() as call:
@@ -82,9 +76,7 @@ class CpuBackend:
 
     def spmm(self, csr: Csr, weights: Tensor | None, columns: Tensor, out: Tensor) -> None:
         with _Call() as call:
-            self._kernels.spmm(
-                _csr(csr), call.read(weights), call.read(columns), call.write(out), call.threads
-            )
+            self._kernels.spmm(_csr(csr), call.read(weights), call.read(columns), call.write(out), call.threads)
 
     def edge_softmax(self, csr: Csr, scores: Tensor, out: Tensor) -> None:
         with _Call() as call:
@@ -97,9 +89,7 @@ class CpuBackend:
 
     def dropout(self, x: Tensor, noise: Noise, out: Tensor) -> None:
         with _Call() as call:
-            self._kernels.dropout(
-                call.read(_one_head(x)), _noise(noise), call.write(_one_head(out)), call.threads
-            )
+            self._kernels.dropout(call.read(_one_head(x)), _noise(noise), call.write(_one_head(out)), call.threads)
 
 
 class _Call:
@@ -134,14 +124,12 @@ class _Call:
         return self.read(x)
 
     def attention(self, inputs: AttentionInputs, outputs: AttentionOutputs) -> Any:
-        q, k, scales = inputs.q, inputs.k, (inputs.scale, inputs.scale)
-        if inputs.negative_slope is not None:
-            q, k = as_dot_product(q, k)
-            scales = 1.0, inputs.negative_slope
+        slope = inputs.negative_slope
+        scoring = (False, inputs.scale, inputs.scale) if slope is None else (True, 1.0, slope)
         return _native().Attention(
-            *map(self.read, (q, k, inputs.v, inputs.edge_query, _one_head(inputs.edge_attr))),
+            *map(self.read, (inputs.q, inputs.k, inputs.v, inputs.edge_query, _one_head(inputs.edge_attr))),
             _address(inputs.edge_mask),
-            *scales,
+            *scoring,
             _noise(inputs.noise),
             *map(self.read, (outputs.out, outputs.edge_out, outputs.lse)),
         )
