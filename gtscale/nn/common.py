@@ -83,7 +83,7 @@ def glorot_linear(in_channels: int, out_channels: int) -> nn.Linear:
 
 def weight_of(layer: nn.Linear, x: Tensor) -> Tensor:
     """The weight of a layer that is never called on `x` itself, sized by `x` if it is lazy."""
-    if nn.parameter.is_lazy(layer.weight):
+    if isinstance(layer, nn.LazyLinear):  # It changes its class at its first call.
         layer(x[:0])
     return layer.weight
 

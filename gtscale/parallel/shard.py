@@ -23,7 +23,7 @@ class Shard:
     """
 
     block: Block
-    collectives: Collectives = _ALONE
+    collectives: Collectives
     partition: Partition | None = None  # None: all the nodes, in the order of their ids
     heads: HeadExchange | None = None  # None: this rank computes every head
     node_ids: Tensor | None = None  # `nodes`; None when they count up from 0
@@ -105,11 +105,7 @@ class Shard:
     @property
     def global_edge_ids(self) -> Tensor | None:
         ids = self.edge_ids
-        return (
-            None
-            if ids is None
-            else self.block.local.derived("global ids", lambda: ids.to(self.device).long())
-        )
+        return None if ids is None else self.block.local.derived("global ids", lambda: ids.to(self.device).long())
 
     def to_block(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tensors if self.heads is None else self.heads.to_block(*tensors)
@@ -129,4 +125,4 @@ def as_shard(graph: Graph | Shard) -> Shard:
         return graph
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a Graph or a shard, not {type(graph).__name__}: see Graph.from_edge_index")
-    return Shard(Block(graph.csr), total_edges=graph.num_edges)
+    return Shard(Block(graph.csr), _ALONE, total_edges=graph.num_edges)
