@@ -37,9 +37,7 @@ def check(layer, ranks, strategy, partition="balanced", model=None, **options):
     if partition == "own":  # scattered, unequal, and nothing for the last rank
         partition = torch.arange(NODES).square() % max(1, ranks - 1)
     model = model_of(**LAYERS[layer], **model or {})
-    assert_same_as_one_rank(
-        model, X, EDGES, ranks, strategy, edge_attr, partition=partition, heads=4, **options
-    )
+    assert_same_as_one_rank(model, X, EDGES, ranks, strategy, edge_attr, partition=partition, heads=4, **options)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 4])
@@ -76,18 +74,14 @@ def test_tiny_graphs_leave_shards_empty_and_ranks_without_heads(
     transport, nodes, edges, heads, ranks, strategy, partition
 ):
     model, edge_index = model_of(hidden=4 * heads, heads=heads), random_edges(nodes, nodes, edges)
-    assert_same_as_one_rank(
-        model, X[:nodes], edge_index, ranks, strategy, partition=partition, tolerance=1e-4
-    )
+    assert_same_as_one_rank(model, X[:nodes], edge_index, ranks, strategy, partition=partition, tolerance=1e-4)
 
 
 @pytest.mark.parametrize(("nodes", "ranks"), [(5, 2), (9, 3)])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_counts_that_do_not_divide_in_fp64(strategy, nodes, ranks):
     edge_index = random_edges(nodes, nodes, 20)
-    assert_same_as_one_rank(
-        model_of().double(), X[:nodes].double(), edge_index, ranks, strategy, tolerance=1e-11
-    )
+    assert_same_as_one_rank(model_of().double(), X[:nodes].double(), edge_index, ranks, strategy, tolerance=1e-11)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

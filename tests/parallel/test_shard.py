@@ -29,12 +29,8 @@ def test_edge_tensors_follow_part_edges_and_head_slice(transport, strategy):
         own_scores = gtscale.sddmm(q[part.nodes], k[part.nodes], part)
         assert_near(own_scores, scores[mine])
         assert_near(gtscale.edge_softmax(own_scores, part), weights[mine])
-        assert_near(
-            part.gather(gtscale.spmm(weights[mine], v[part.nodes], part)), gtscale.spmm(weights, v, GRAPH)
-        )
-        return torch.zeros_like(scores).index_put_(
-            (part.edges[:, None], torch.arange(3)[mine[1]]), torch.ones(())
-        )
+        assert_near(part.gather(gtscale.spmm(weights[mine], v[part.nodes], part)), gtscale.spmm(weights, v, GRAPH))
+        return torch.zeros_like(scores).index_put_((part.edges[:, None], torch.arange(3)[mine[1]]), torch.ones(()))
 
     assert (sum(run_ranks(4, rank_main)) == 1).all()  # Each edge and head is on exactly one rank.
 

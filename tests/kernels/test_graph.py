@@ -1,0 +1,69 @@
+"""Building a graph, and the checks that stand between a caller and the native code."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+
+import gtscale
+from gtscale.kernels import csr as csr_module
+from tests.graphs import randn, random_edges
+
+GRAPH = gtscale.Graph.from_edge_index(random_edges(5, 5, 12), 5)
+X = randn(5, 2, 4)
+
+
+@pytest.mark.parametrize("chunk", [7, 2**20])
+def test_rows_and_columns_hold_every_edge_once_in_its_order(monkeypatch, chunk):
+    monkeypatch.setattr(csr_module, "_SORT_CHUNK", chunk)
+    edge_index = random_edges(30, 20, 200)
+    rows = gtscale.Graph.from_edge_index(edge_index.int(), (30, 20)).csr
+    for csr, (columns, keys) in [(rows, edge_index), (rows.transposed(True), edge_index.flip(0))]:
+        assert torch.equal(csr.edge_ids.sort().values, torch.arange(200))
+        assert torch.equal(csr.indices.long(), columns[csr.edge_ids])
+        assert torch.equal(csr.rows_of(0, 200), keys[csr.edge_ids])
+    assert torch.equal(rows.edge_ids, edge_index[1].argsort(stable=True))
+
+
+def test_what_is_derived_is_built_once_and_dies_with_the_graph():
+    graph = gtscale.Graph.from_edge_index(random_edges(5, 5, 12))
+    transposed = weakref.ref(graph.csr.transposed(False))
+    assert graph.to("cpu").csr.transposed(False) is transposed()
+    del graph
+    gc.collect()
+    assert transposed() is None
+
+
+@pytest.mark.parametrize(
+    ("edge_index", "nodes", "message"),
+    [
+        ([[0, 99], [1, 2]], 3, "edge 1 has the source 99, but ids run from 0 to 2"),
+        ([[0, 1], [-1, 2]], 3, "edge 0 has the target -1"),
+        ([[0, 1], [1, 2], [2, 0]], 3, r"\[2, edges\]"),
+        ([[0.0], [1.0]], 3, "integers"),
+        ([[0], [1]], 2**31, "2,147,483,647"),
+    ],
+)
+def test_a_bad_edge_index_is_named(edge_index, nodes, message):
+    with pytest.raises(ValueError, match=message):
+        gtscale.Graph.from_edge_index(torch.tensor(edge_index), nodes)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: gtscale.attention(X, X[:4], X, GRAPH), r"k must be \[5 nodes, heads, dim\]"),
+        (lambda: gtscale.attention(X[:, 0], X, X, GRAPH), "q must be"),
+        (lambda: gtscale.attention(X, X[..., :3], X, GRAPH), r"k has \[heads, dim\] = \[2, 3\]"),
+        (lambda: gtscale.attention(X, X, X[:, :1], GRAPH), r"v has \[heads, dim\]"),
+        (lambda: gtscale.attention(X, X, X.double(), GRAPH), "v is torch.float64"),
+        (lambda: gtscale.sddmm(X.int(), X.int(), GRAPH), "must be fp32, bf16"),
+        (lambda: gtscale.sddmm(X, X, torch.zeros(2, 3)), "Graph.from_edge_index"),
+        (lambda: gtscale.edge_softmax(randn(11, 2), GRAPH), r"scores must be \[12 edges, heads\]"),
+        (lambda: gtscale.spmm(randn(12, 3), X, GRAPH), r"weights must be \[12 edges, 2\]"),
+    ],
+)
+def test_operands_that_do_not_fit_are_named(call, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        call()

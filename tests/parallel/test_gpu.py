@@ -1,0 +1,56 @@
+"""The executors in real processes, on GPUs where there are any. One case runs the same script on CPUs."""
+
+import json
+import subprocess
+
+import pytest
+import torch
+
+from tests.conftest import ROOT
+from tests.ranks import launch, torchrun_command
+
+
+def on_gpus(count, *values):
+    skip = pytest.mark.skipif(torch.cuda.device_count() < count, reason=f"needs {count} GPU(s)")
+    return pytest.param(*values, marks=[pytest.mark.gpu, skip])
+
+
+@pytest.mark.parametrize(
+    ("backend", "devices"),
+    [
+        ("gloo", "cpu cpu"),
+        on_gpus(1, "nccl", "cuda:0"),
+        on_gpus(1, "gloo", "cuda:0 cuda:0"),
+        on_gpus(1, "gloo", "cuda:0 cpu"),
+        on_gpus(2, "nccl", "cuda:0 cuda:1"),
+    ],
+)
+def test_every_strategy_agrees_with_one_rank_in_fp64(monkeypatch, backend, devices):
+    devices = devices.split()
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    if "cpu" in devices and "cuda:0" in devices:
+        pytest.importorskip("_gtscale_cpu")
+    command = [*torchrun_command(len(devices)), "-m", "tests.parallel.real_ranks", backend, *devices]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("agrees") == len(devices)
+
+
+@pytest.mark.parametrize("ranks", [on_gpus(1, 1), on_gpus(1, 2)])
+def test_the_trainer_on_a_gpu_has_the_cpus_losses(tmp_path, ranks):
+    pytest.importorskip("pydantic")
+
+    def losses(device, ranks):
+        options = [
+            f"train.device={device}",
+            "train.epochs=10",
+            "parallel.strategy=gp-ag",
+            f"output={tmp_path / device}",
+        ]
+        done = launch("-m", "gtscale", "train", ROOT / "configs" / "quickstart.yaml", *options, ranks=ranks)
+        assert done.returncode == 0, done.stderr
+        assert json.loads((tmp_path / device / "summary.json").read_text())["backend"] == device
+        return [json.loads(line)["loss"] for line in (tmp_path / device / "metrics.jsonl").read_text().splitlines()]
+
+    assert losses("cuda", ranks) == pytest.approx(losses("cpu", 1), abs=1e-4)

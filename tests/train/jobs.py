@@ -1,0 +1,37 @@
+"""Small training jobs, with ranks as threads."""
+
+import torch
+
+from gtscale import data
+from gtscale.config import load_config
+from gtscale.parallel.collectives import connect
+from gtscale.train.job import Job
+from gtscale.train.models import build_model
+from gtscale.train.trainer import Trainer
+from tests.ranks import run_ranks
+
+CPU = torch.device("cpu")
+SMALL = ["data.name=synthetic", "data.synthetic.nodes=200", "data.synthetic.degree=8", "data.synthetic.skew=0.5"]
+MODEL = ["model.hidden=16", "model.heads=4", "model.layers=2", "parallel.strategy=single"]
+
+
+def config_of(*overrides, source=SMALL):
+    return load_config(None, [*source, *MODEL, *overrides])
+
+
+def on_trainers(config, ranks, function, dataset=None):
+    """The results of `function(trainer)` on each rank. All start from the weights of one rank alone."""
+    dataset = dataset or data.load(config.data)
+    weights = build_model(config, dataset).state_dict()
+
+    def rank_main(group):
+        trainer = Trainer(config, dataset, Job(connect(group, CPU), CPU))
+        trainer.model.load_state_dict(weights)  # Threads share torch's generator, so their own draws are mixed up.
+        return function(trainer)
+
+    return run_ranks(ranks, rank_main)
+
+
+def ten_epochs(trainer):
+    steps = [trainer.step(epoch) for epoch in range(1, 11)]
+    return [step.loss.item() for step in steps], [step.grad_norm.item() for step in steps], trainer.evaluate()

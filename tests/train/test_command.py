@@ -1,0 +1,130 @@
+"""`gtscale train` as a user runs it."""
+
+import json
+import os
+import pty
+import select
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+from gtscale import data
+from gtscale.config import load_config
+from gtscale.parallel.collectives import Collectives
+from gtscale.train import loop
+from gtscale.train.job import Job
+from gtscale.train.trainer import Trainer
+from tests.conftest import ROOT
+from tests.ranks import launch
+from tests.train.jobs import CPU, MODEL, SMALL, config_of
+
+QUICKSTART = ROOT / "configs" / "quickstart.yaml"
+ALONE = Job(Collectives(), CPU)
+
+
+def metrics(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def column(run, name):
+    return [record[name] for record in metrics(run)]
+
+
+@pytest.mark.parametrize(("strategy", "ranks"), [("gp-ag", 2), ("gp-a2a", 3)])
+def test_torchrun_trains_a_real_graph_as_one_rank_does(tmp_path, real_data, strategy, ranks):
+    config = ROOT / "configs" / "minesweeper.yaml"
+    overrides = [f"data.root={real_data / 'graphs'}", *MODEL, "train.epochs=10"]
+    run = tmp_path / "many"
+    done = launch(
+        "-m", "gtscale", "train", config, *overrides, f"parallel.strategy={strategy}", f"output={run}", ranks=ranks
+    )
+    assert done.returncode == 0, done.stderr
+    alone = loop.train(load_config(config, [*overrides, f"output={tmp_path / 'one'}"]), ALONE)
+
+    lines = done.stdout.splitlines()
+    assert all(word in lines[0] for word in ("minesweeper", strategy, "device cpu", "backend cpu"))
+    assert sum(line.startswith("epoch ") for line in lines) == 10
+    assert column(run, "epoch") == list(range(1, 11))
+    for name in ("loss", "grad_norm"):
+        assert column(run, name) == pytest.approx(column(tmp_path / "one", name), abs=1e-4)
+    summary = json.loads((run / "summary.json").read_text())
+    assert (summary["val"], summary["test"]) == pytest.approx((alone["val"], alone["test"]), abs=1e-4)
+    facts = {
+        "metric": "roc_auc",
+        "nodes": 10_000,
+        "edges": 78_804,
+        "strategy": strategy,
+        "ranks": ranks,
+        "backend": "cpu",
+    }
+    assert summary.items() >= facts.items()
+    layer = 10_000 * 16 * 4 * (ranks - 1) * (4 if strategy == "gp-ag" else 8 / ranks)
+    assert summary["bytes_sent"] == pytest.approx(2 * layer, rel=1e-3)
+    assert summary["peak_memory_bytes"] > 0 and summary["step_seconds"] > 0
+
+
+def test_the_demo_graph_needs_its_edges(tmp_path, monkeypatch):
+    def accuracy(name):
+        overrides = [*MODEL, "model.hidden=32", "train.epochs=30", f"output={tmp_path / name}"]
+        return loop.train(load_config(QUICKSTART, overrides), ALONE)["test"]
+
+    assert accuracy("with") > 0.8
+    whole = data.load(load_config(QUICKSTART).data)
+    edgeless = replace(whole, offsets=np.zeros_like(whole.offsets), sources=whole.sources[:0])
+    monkeypatch.setattr(data, "load", lambda _: edgeless)
+    assert accuracy("without") < 0.25
+
+
+def test_early_stopping_keeps_the_best_weights_and_the_config_reruns(tmp_path):
+    config = config_of("train.lr=0.05", "train.eval_every=2", "train.patience=6", f"output={tmp_path / 'a'}")
+    summary = loop.train(config, ALONE)
+    scores = {record["epoch"]: record["val"] for record in metrics(tmp_path / "a") if "val" in record}
+    assert summary["best_epoch"] == max(scores, key=scores.get) == max(scores) - 6
+
+    trainer = Trainer(config, data.load(config.data), ALONE)
+    trainer.model.load_state_dict(load_file(tmp_path / "a" / "best.safetensors"))
+    assert trainer.evaluate() == {"val": summary["val"], "test": summary["test"]}
+
+    loop.train(load_config(tmp_path / "a" / "config.yaml", [f"output={tmp_path / 'b'}"]), ALONE)
+    assert column(tmp_path / "a", "loss") == column(tmp_path / "b", "loss")
+
+
+def test_a_target_with_one_class_in_validation_is_named(tmp_path, monkeypatch, capsys):
+    config = config_of("data.task=multilabel", "train.epochs=1", f"output={tmp_path}")
+    dataset = data.load(config.data)
+    labels = dataset.labels.copy()
+    labels[dataset.val, 2] = 1
+    monkeypatch.setattr(data, "load", lambda _: replace(dataset, labels=labels))
+    assert 0 < loop.train(config, ALONE)["val"] < 1
+    assert f"roc_auc skips {dataset.targets[2]}: only one class in the val split" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("override", "env", "message"),
+    [
+        ("model.haeds=8", {}, "heads"),
+        ("data.path=missing.npz", {}, "missing.npz"),
+        ("train.epochs=1", {"GTSCALE_BACKEND": "fast"}, "GTSCALE_BACKEND"),
+    ],
+)
+def test_a_mistake_is_one_message_before_any_training(tmp_path, override, env, message):
+    done = launch("-m", "gtscale", "train", QUICKSTART, override, cwd=tmp_path, env=env)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr.count("error:") == 1 and message in done.stderr and "Traceback" not in done.stderr
+    assert not list(tmp_path.glob("runs/*/*.json*"))
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "gtscale", "train", QUICKSTART, *SMALL, *MODEL, "train.epochs=5"]
+    with subprocess.Popen(command, stdout=terminal, cwd=tmp_path, env=os.environ | {"TERM": "xterm"}) as process:
+        shown = b""
+        while b"best epoch" not in shown and (process.poll() is None or select.select([screen], [], [], 0)[0]):
+            shown += os.read(screen, 4096) if select.select([screen], [], [], 1)[0] else b""
+    os.close(screen), os.close(terminal)
+    assert process.returncode == 0
+    assert "━" in shown.decode() and "5/5" in shown.decode() and "epoch 1/5" not in shown.decode()

@@ -1,0 +1,115 @@
+"""The trainer and the executors off the CPU: no tensor on the wrong device, and no waiting inside a step."""
+
+import sys
+
+import pytest
+import torch
+
+from gtscale import data
+from gtscale.errors import UserError
+from gtscale.parallel.collectives import Collectives, connect
+from gtscale.train.job import Job, choose_device
+from gtscale.train.models import build_model
+from gtscale.train.trainer import Trainer
+from tests.ranks import run_ranks
+from tests.train.jobs import config_of, on_trainers
+from tests.train.pretend_device import DEVICE, HOST, pretend_device
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*to a meta parameter")
+
+EDGE_FEATURES = "data.synthetic.edge_features=3 model.attention_dropout=0.1 train.edge_dropout=0.1"
+CASES = [
+    (1, "parallel.strategy=single"),
+    (3, "parallel.strategy=gp-ag"),
+    (3, "parallel.strategy=gp-a2a data.task=multilabel"),
+    (2, f"parallel.strategy=gp-ag model.kernel=unfused {EDGE_FEATURES}"),
+    (2, f"parallel.strategy=gp-halo parallel.partition=metis parallel.send_inputs=true {EDGE_FEATURES}"),
+    (4, f"parallel.strategy=gp-2d model.conv=gat parallel.wire=bf16 {EDGE_FEATURES}"),
+    (2, "parallel.strategy=gp-halo model.conv=gcn data.task=regression"),
+    (2, "parallel.strategy=gp-a2a model.conv=sage data.task=binary"),
+]
+
+
+@pytest.fixture(autouse=True)
+def accept_meta(monkeypatch):
+    """torch keeps lists of the devices that autocast and the fused optimiser serve."""
+    autocast = torch.autocast
+    monkeypatch.setattr(torch, "autocast", lambda _, *rest, **options: autocast("cpu", *rest, **options))
+    monkeypatch.setattr(sys.modules["torch.optim.adam"], "_device_dtype_check_for_fused", lambda *_, **__: None)
+
+
+def two_steps(config, devices):
+    """For each rank: the second step's loss, what waited in it, and the scores."""
+    dataset = data.load(config.data)
+    weights = build_model(config, dataset).state_dict()
+
+    def rank_main(group):
+        with pretend_device() as waits:
+            device = devices[group.rank()]
+            trainer = Trainer(config, dataset, Job(connect(group, device), device))
+            assert type(trainer.job.collectives) is Collectives
+            trainer.model.load_state_dict(weights)
+            trainer.step(1)  # It builds what the kernels keep for a graph.
+            waits.clear()
+            step = trainer.step(2)
+            waited = list(waits)
+            assert step.loss.device == device
+            return step.loss.item(), waited, trainer.evaluate()
+
+    return run_ranks(len(devices), rank_main)
+
+
+def on_the_cpu(config, ranks):
+    def two(trainer):
+        return [trainer.step(epoch).loss.item() for epoch in (1, 2)][1], trainer.evaluate()
+
+    return on_trainers(config, ranks, two)[0]
+
+
+@pytest.mark.parametrize(("ranks", "overrides"), CASES)
+def test_a_step_stays_on_the_device_and_never_waits_for_it(ranks, overrides):
+    config = config_of(*overrides.split())
+    loss, scores = on_the_cpu(config, ranks)
+    for found in two_steps(config, [DEVICE] * ranks):
+        assert found == (pytest.approx(loss, abs=1e-4), [], pytest.approx(scores, abs=1e-3))
+
+
+def test_cpu_and_device_ranks_in_one_job_with_features_on_the_host():
+    overrides = "parallel.strategy=gp-ag parallel.cpu_ranks=1 parallel.features=host parallel.feature_cache_gb=0.000005"
+    loss, _ = on_the_cpu(config_of(), 1)
+    on_device, on_host = two_steps(config_of(*overrides.split()), [DEVICE, HOST])
+    assert on_device[0] == on_host[0] == pytest.approx(loss, abs=1e-5)
+    assert on_device[1] == ["aten._to_copy.default"] * 2  # The rows beyond the cache, forward and backward.
+
+
+def test_the_pretend_device_catches_both_faults():
+    with pretend_device() as waits:
+        x = torch.ones(3, device=DEVICE)
+        with pytest.raises(RuntimeError, match="two devices"):
+            x + torch.ones(3)
+        assert x[x > 0].sum().item() == 3
+    assert waits == ["aten.index.Tensor", "aten._local_scalar_dense.default"]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "local_rank", "overrides", "device", "backend"),
+    [
+        (4, 2, "train.device=auto", "cuda:2", "nccl"),
+        (4, 2, "train.device=cpu", "cpu", "gloo"),
+        (0, 2, "train.device=auto", "cpu", "gloo"),
+        (2, 3, "train.device=cuda", "cuda:1", "gloo"),
+        (3, 2, "parallel.cpu_ranks=1", "cuda:2", "gloo"),
+        (3, 3, "parallel.cpu_ranks=1", "cpu", "gloo"),
+    ],
+)
+def test_the_device_follows_local_rank(monkeypatch, gpus, local_rank, overrides, device, backend):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setenv("LOCAL_RANK", str(local_rank))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert choose_device(config_of(overrides)) == (torch.device(device), backend)
+
+
+def test_asking_for_a_gpu_that_is_not_there(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with pytest.raises(UserError, match="sees no GPU"):
+        choose_device(config_of("train.device=cuda"))
