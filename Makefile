@@ -1,0 +1,46 @@
+# Each target first makes or updates .venv. It needs Python 3.11 or later and a C++17 compiler with OpenMP.
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+NATIVE := $(wildcard csrc/*.h csrc/cpu/* csrc/cuda/*)
+TEST_NATIVE := $(wildcard tests/cuda/*/*.h tests/cuda/*/*.cpp tests/cuda/*/*.cu)
+
+.PHONY: demo test lint format install peers
+
+demo: install
+	$(BIN)/gtscale train configs/quickstart.yaml
+
+test: install .venv/tools
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+
+lint: install .venv/tools
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) $(TEST_NATIVE)
+
+format: .venv/tools
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(NATIVE) $(TEST_NATIVE)
+
+install: .venv/gtscale
+
+# For the benchmarks. Later releases of DGL do not import beside this torch.
+peers: install .venv/tools
+	$(PIP) --no-deps dgl==1.1.3
+
+.venv/torch:
+	$(PYTHON) -m venv .venv
+	$(PIP) $$(grep '^torch==' requirements-dev.txt)
+	touch $@
+
+.venv/gtscale: .venv/torch pyproject.toml CMakeLists.txt $(wildcard csrc/*.h csrc/cpu/*)
+	@echo "Installing gtscale and compiling its kernels, which takes a few minutes the first time."
+	$(PIP) --editable .
+	touch $@
+
+.venv/tools: .venv/torch requirements-dev.txt
+	$(PIP) --requirement requirements-dev.txt
+	touch $@
