@@ -23,11 +23,10 @@ import torch
 
 from experiments import compare_case
 from experiments.compare_case import OURS, PEERS, Result
-from experiments.harness import data_folder, figure, grouped_bars, measure, processor, report
+from experiments.harness import PUBLIC_GRAPHS, figure, grouped_bars, measure, processor, public_graph, report
 from gtscale import data
 from gtscale.config import Config, load_config
 
-FILES = {"tolokers": "tolokers/tolokers.npz", "cnr-2000": "cnr-2000/cnr-2000.npz", "mesh-wing": "mesh-wing/wing.graph"}
 POWER_LAWS = {"power-law-100k": 100_000, "power-law-300k": 300_000, "power-law-1m": 1_000_000}
 HEADLINE_GRAPHS = ("tolokers", "cnr-2000", "power-law-100k")
 HEADS = 8
@@ -38,8 +37,7 @@ def config_of(graph: str, width: int) -> Config:
     if graph in POWER_LAWS:
         source = ["data.name=synthetic", f"data.synthetic={{nodes: {POWER_LAWS[graph]}, degree: 20, skew: 0.6}}"]
     else:
-        source = [f"data.path={data_folder() / 'graphs' / FILES[graph]}"]
-        source.append("data.undirected=true" if graph == "tolokers" else "data.labels=random")
+        source = public_graph(graph)
     return load_config(None, [*source, f"model.hidden={width}", f"model.heads={HEADS}", "parallel.strategy=single"])
 
 
@@ -116,7 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for name, choices, default in [
         ("--work", ["attention", "step"], None),
-        ("--graphs", [*FILES, *POWER_LAWS], None),
+        ("--graphs", [*PUBLIC_GRAPHS, *POWER_LAWS], None),
         ("--who", [*OURS, *PEERS], ["gtscale-bf16", *PEERS]),
     ]:
         parser.add_argument(name, nargs="+", choices=choices, default=default or choices)

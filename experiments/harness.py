@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parent.parent
+PUBLIC_GRAPHS = {"tolokers": "tolokers.npz", "cnr-2000": "cnr-2000.npz", "mesh-wing": "wing.graph"}
 Row = Mapping[str, Any]
 
 
@@ -44,6 +45,12 @@ def data_folder() -> Path:
     return folder
 
 
+def public_graph(name: str) -> list[str]:
+    """The overrides that load one of `PUBLIC_GRAPHS`. Those without labels get random ones."""
+    path = data_folder() / "graphs" / name / PUBLIC_GRAPHS[name]
+    return [f"data.path={path}", "data.undirected=true" if name == "tolokers" else "data.labels=random"]
+
+
 def processor() -> str:
     info = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
@@ -58,9 +65,7 @@ def free_port() -> int:
 
 def last_json_line(command: Sequence[str], env: Mapping[str, str] | None = None) -> Any:
     """Runs a case in a process of its own. A failure raises `CalledProcessError`."""
-    done = subprocess.run(
-        command, stdout=subprocess.PIPE, text=True, check=True, env={**os.environ, **(env or {})}
-    )
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True, env={**os.environ, **(env or {})})
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -87,9 +92,7 @@ def figure(columns: int = 1, rows: int = 1, size: tuple[float, float] = (5.5, 4.
     return canvas, list(canvas.subplots(rows, columns, squeeze=False).flat)
 
 
-def grouped_bars(
-    axes: Any, rows: Sequence[Row], group: str, series: str, value: str, log: bool = True
-) -> None:
+def grouped_bars(axes: Any, rows: Sequence[Row], group: str, series: str, value: str, log: bool = True) -> None:
     """A cluster of bars for each `group`, with one bar for each `series` that has a `value`."""
     groups, names = (list(dict.fromkeys(row[key] for row in rows)) for key in (group, series))
     width = 0.8 / len(names)
