@@ -85,8 +85,8 @@ class Rig:
 
         def all_of_them() -> list[psutil.Process] | None:
             with suppress(psutil.Error, KeyError):
-                found = {int(child.environ()["LOCAL_RANK"]): child for child in launcher.children()}
-                return [found[rank] for rank in range(count)]
+                found = {child.environ().get("LOCAL_RANK"): child for child in launcher.children()}
+                return [found[str(rank)] for rank in range(count)]
             return None
 
         ranks = wait_for("the ranks to start", all_of_them)

@@ -22,11 +22,11 @@ from typing import Any
 import psutil
 
 from experiments import harness
-from experiments.fault_rig import CHECKPOINT_EVERY, PATIENCE, Rig, is_running, seconds_until_gone, small_disk
+from experiments.fault_rig import CHECKPOINT_EVERY, PATIENCE, Rig, seconds_until_gone, small_disk
 from experiments.links import Host, linked_hosts, torchrun, unavailable
 
 EPOCHS, TIMEOUT = 300, 5
-KILL_RUNS, KILLS_A_RUN = 6, 6
+KILL_RUNS, KILLS_A_RUN = 5, 6
 Row = dict[str, Any]
 Hosts = Sequence[Host]
 
@@ -74,7 +74,8 @@ def kills(seed: int, rig: Rig, hosts: Hosts) -> Iterator[Row]:
 
         expected = {"rank 0": "rank 0 .* died", "rank 1": "rank 1 .* died", "torchrun": "is saved"}.get(victim)
         yield aftermath(rig, f"kill {victim} in {moment}", ranks, None if moment == "start-up" else expected)
-        if not is_running(launcher):
+        if victim in ("torchrun", "all"):
+            launcher.wait(PATIENCE)
             launcher = launch(rig, hosts, KILLS_A_RUN)
     rig.ranks(launcher)
     launcher.wait(PATIENCE)
@@ -163,7 +164,7 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     canvas, (axes,) = harness.figure(size=(7, 6))
     axes.scatter([row["seconds to end"] for row in rows], [row["fault"] for row in rows], alpha=0.6)
     axes.axvline(TIMEOUT, linestyle=":", color="grey", label="parallel.timeout")
-    axes.set_xlabel("seconds from the fault until every rank (after a lasting cut, every launcher) has ended")
+    axes.set_xlabel("seconds from the fault to the end of the job")
     axes.legend()
     canvas.savefig(path)
 

@@ -23,6 +23,20 @@ cpus=$(nproc)
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((cpus > ranks ? cpus / ranks : 1))}
 export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 # Otherwise a restart meets the last attempt's keys.
 
+# Cut off from the head, torchrun waits until TCP gives up, long after its ranks have ended. A rank that it
+# has not reaped for a minute gives it away.
+end_stuck_launcher() {
+    local stuck=0
+    while sleep 1 && kill -0 $$ 2>/dev/null; do
+        if [[ $(ps -o stat= --ppid $$) == *Z* ]]; then stuck=$((stuck + 1)); else stuck=0; fi
+        if ((stuck == 60)); then
+            echo "error: the ranks have ended and torchrun cannot reach $head: ending it" >&2
+            kill -KILL $$
+        fi
+    done
+}
+if ((!is_head)); then end_stuck_launcher & fi
+
 exec "$python" -m torch.distributed.run \
     --nnodes="$hosts" --nproc-per-node="$ranks" --max-restarts="${RESTARTS:-3}" \
     --rdzv-backend=c10d --rdzv-endpoint="$head" --rdzv-conf="is_host=$is_head" \

@@ -62,9 +62,7 @@ class Runs:
         return [json.loads(line) for line in (self.folder / run / "metrics.jsonl").read_text().splitlines()]
 
     def curve(self, run="run"):
-        return [
-            [line.get(key) for key in ("epoch", "loss", "grad_norm", "val")] for line in self.records(run)
-        ]
+        return [[line.get(key) for key in ("epoch", "loss", "grad_norm", "val")] for line in self.records(run)]
 
     def checkpoints(self):
         return sorted((self.folder / "run/checkpoints").glob("epoch-*.safetensors"))

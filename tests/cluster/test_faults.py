@@ -40,9 +40,7 @@ def test_a_run_survives_one_fault_after_another(runs):
         rig.train_on(3)
         ranks[1].suspend()
         assert 2 < seconds_until_gone(ranks) < 20
-        assert re.match(
-            rf"rank 1 \(pid {ranks[1].pid} .* stalled or lost the network for 3 s", errors(rig)[1]
-        )
+        assert re.match(rf"rank 1 \(pid {ranks[1].pid} .* stalled or lost the network for 3 s", errors(rig)[1])
 
         ranks = rig.ranks(launcher)
         rig.train_on(3)
@@ -84,9 +82,7 @@ def test_a_rank_that_hangs_is_named_with_its_place(tmp_path):
     with Rig(tmp_path, "parallel.timeout=3") as rig:
         assert rig.start(*torchrun_command(2), FAULTY, "train", FAULT="hang").wait(PATIENCE) != 0
     (error,) = errors(rig)
-    assert re.match(
-        r"rank 1 .* stalled for 3 s in epoch 3: rank 0 at coll.*; rank 1 at faulty_rank.py:\d+", error
-    )
+    assert re.match(r"rank 1 .* stalled for 3 s in epoch 3: rank 0 at coll.*; rank 1 at faulty_rank.py:\d+", error)
     assert root_cause(rig) == 1
 
 
@@ -103,9 +99,7 @@ def test_a_mistake_is_told_once_whatever_the_ranks_and_restarts(tmp_path, mistak
 
 
 def test_a_lone_process_saves_on_sigterm(tmp_path):
-    with Rig(
-        tmp_path, "parallel.strategy=single", "train.epochs=99999", "train.checkpoint_every=99999"
-    ) as rig:
+    with Rig(tmp_path, "parallel.strategy=single", "train.epochs=99999", "train.checkpoint_every=99999") as rig:
         process = rig.start(sys.executable, "-m", "gtscale", "train")
         rig.train_on(3)
         process.terminate()

@@ -81,8 +81,8 @@ def test_seeds_and_splits_are_averaged_but_models_are_not(runs):
     report([runs.folder / name for name in "01230"])
     text = " ".join(Page(runs.folder / "report.html").text.split())
     repeats = f"{statistics.mean(tests[:3]):.4f} ± {statistics.stdev(tests[:3]):.4f}"
-    assert re.search(rf"model\.hidden=16 3 of 3 accuracy \S+ ± \S+ {repeats} ", text)
-    assert re.search(rf"model\.hidden=8 1 of 1 accuracy \S+ {tests[3]:.4f} ", text)
+    assert re.search(rf"model\.hidden=16 3 of 3 Accuracy \S+ ± \S+ {repeats} ", text)
+    assert re.search(rf"model\.hidden=8 1 of 1 Accuracy \S+ {tests[3]:.4f} ", text)
 
 
 def test_an_unfinished_run_is_timed_under_its_last_layout(runs):

@@ -115,9 +115,7 @@ def test_early_stopping_counts_across_a_resumption(runs):
 
 
 @pytest.mark.parametrize("crash", [4, 8, 12], ids=["none saved", "one saved", "two saved"])
-@pytest.mark.parametrize(
-    "damage", [lambda b: b[:-9], lambda b: b[:-1] + bytes([b[-1] ^ 1])], ids=["cut", "bit"]
-)
+@pytest.mark.parametrize("damage", [lambda b: b[:-9], lambda b: b[:-1] + bytes([b[-1] ^ 1])], ids=["cut", "bit"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(runs, capsys, crash, damage):
     runs.crash_in(crash)
     newest = runs.checkpoints()[-1]

@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gtscale.train.report.runs import Run
 
@@ -61,6 +61,10 @@ def comparisons(run: Run) -> list[Comparison]:
         for name, key, value, show in rows
         if predicted.get(key) is not None and (value or predicted[key])
     ]
+
+
+def metric_name(summary: dict[str, Any]) -> str:
+    return {"accuracy": "Accuracy", "roc_auc": "ROC-AUC", "rmse": "RMSE"}.get(summary.get("metric", ""), "Score")
 
 
 def spread(values: Sequence[float | None], show: Callable[[float], str] = "{:.4f}".format) -> str:

@@ -52,7 +52,7 @@ def _learning(run: Run) -> list[Panel]:
     return [
         Panel("Training loss", chart([_curve([run], "loss")], log=True)),
         Panel(
-            run.summary.get("metric", "Score"),
+            findings.metric_name(run.summary),
             chart([_curve([run], "val", 0), _curve([run], "test", 1)], marks=best),
             [("validation", colour(0)), ("test", colour(1))],
         ),

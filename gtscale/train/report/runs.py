@@ -18,7 +18,7 @@ from gtscale.errors import UserError
 FORMAT_VERSION = 1  # of summary.json
 # Keys that leave a run's results alone, and those that repeats of one experiment differ in.
 _INCIDENTAL = {"train.checkpoint_every", "train.tensorboard", "train.trace", "parallel.timeout"}
-_REPEATS = {"train.seed", "data.split", "data.store", "output"}
+_REPEATS = {"train.seed", "data.split", "data.root", "data.store", "output"}
 
 
 class Phases(BaseModel):
