@@ -3,8 +3,8 @@
     python -m experiments.compare                                     # everything: well over an hour
     python -m experiments.compare --work attention --graphs tolokers --widths 128
 
-Every case has a process of its own, the same threads and the same allocator. With --resume, the cases
-already in the CSV file are kept.
+Every case has a process of its own and the same threads. The peers get gtscale's allocator too, which makes
+them faster; a name that ends in -stock runs without it. With --resume, cases already in the CSV file are kept.
 """
 
 import argparse
@@ -47,11 +47,13 @@ def read_bandwidth() -> float:
     return array.nbytes / measure(array.sum, 0.3).least
 
 
-def isolated(*arguments: Any) -> Result | None:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["experiments.compare_case", "torch._dynamo", "torch_geometric.nn"])
-    with ProcessPoolExecutor(1, context) as process:
-        return process.submit(compare_case.run, *arguments).result()
+def isolated(work: str, who: str, *arguments: Any) -> Result | None:
+    """The allocator is chosen before torch is imported, so a stock peer cannot be forked from the usual server."""
+    stock = who.endswith("-stock")
+    multiprocessing.set_forkserver_preload(["experiments.compare_case", "torch._dynamo", "torch_geometric.nn"])
+    os.environ["GTSCALE_REUSE_BUFFERS"] = "0" if stock else "1"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if stock else "forkserver")) as process:
+        return process.submit(compare_case.run, work, who.removesuffix("-stock"), *arguments).result()
 
 
 def difference(result: Result, ours: Result) -> float:
@@ -115,7 +117,7 @@ def main() -> None:
     for name, choices, default in [
         ("--work", ["attention", "step"], None),
         ("--graphs", [*PUBLIC_GRAPHS, *POWER_LAWS], None),
-        ("--who", [*OURS, *PEERS], ["gtscale-bf16", *PEERS]),
+        ("--who", [*OURS, *PEERS, *(f"{peer}-stock" for peer in PEERS)], ["gtscale-bf16", *PEERS]),
     ]:
         parser.add_argument(name, nargs="+", choices=choices, default=default or choices)
     parser.add_argument("--widths", nargs="+", type=int, default=[64, 128, 256])

@@ -1,5 +1,6 @@
 """One contestant on one piece of work, in a process of its own. `compare.py` runs and compares them."""
 
+import ctypes
 import resource
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -43,6 +44,7 @@ def run(kind: str, who: str, config: Config, memory_limit: int, seconds: float) 
         with use_backend(CpuBackend("avx2")) if who == "gtscale-avx2" else nullcontext():
             work = (_attention if kind == "attention" else _step)(who, config, dataset)
             samples = [x.flatten()[:: x.numel() // 4096 + 1].float().numpy().copy() for x in work()]
+            ctypes.CDLL(None).malloc_trim(0)  # What the warm-up left in glibc's heap would hide part of the peak.
             memory = PeakMemory(CPU)
             memory.restart()
             timing = measure(work, seconds)
@@ -119,6 +121,7 @@ class _PygConv(nn.Module):
         layer = TransformerConv(conv.in_channels, conv.out_channels, conv.heads)
         for name, child in conv.named_children():
             setattr(layer, name, child)
+        self.replaced = conv  # It keeps its place among the modules that draw dropout masks.
         self.conv = torch.compile(layer, dynamic=False) if who == "compiled-pyg" else layer
         self.edge_index = edge_index
 

@@ -103,8 +103,8 @@ def grouped_bars(axes: Any, rows: Sequence[Row], group: str, series: str, value:
         axes.bar_label(bars, fmt=_cell, fontsize=6)
     axes.set_xticks(range(len(groups)), groups, fontsize=8)
     axes.set_ylabel(value)
-    axes.margins(y=0.2)
-    axes.legend(fontsize=7, ncols=min(len(names), 4), loc="upper center")
+    axes.margins(y=0.1)
+    axes.legend(fontsize=7, loc="upper left", bbox_to_anchor=(1, 1))
 
 
 def _cell(value: Any) -> str:

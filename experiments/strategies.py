@@ -21,7 +21,7 @@ from experiments.harness import figure, free_port, grouped_bars, public_graph, r
 
 Rows = list[dict[str, Any]]
 # Each rank keeps to one core, so that a busy loop on that core slows it alone.
-PINNED = ["bash", "-c", 'exec taskset -c "$((LOCAL_RANK % $(nproc)))" "$@"', "rank"]
+PINNED = ["bash", "-c", 'exec taskset -c "$((LOCAL_RANK % $(nproc --all)))" "$@"', "rank"]
 
 
 def train(graph: str, ranks: int, epochs: int, *overrides: str) -> Rows:
