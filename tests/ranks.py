@@ -4,42 +4,10 @@ import os
 import socket
 import subprocess
 import sys
-import threading
-from datetime import timedelta
 
-import torch
-import torch.distributed as dist
+from gtscale.train.threads import run_on_threads as run_ranks
 
-
-def run_ranks(count, function):
-    """The results of `function(group)` on `count` threads, each a rank of a Gloo group on loopback."""
-    store, results, errors = dist.HashStore(), [None] * count, []
-
-    def rank_main(rank):
-        try:
-            torch.set_num_threads(1)
-            options = dist.ProcessGroupGloo._Options()
-            options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-            options._timeout = timedelta(seconds=60)
-            gloo = dist.ProcessGroupGloo(store, rank, count, options)
-            group = dist.ProcessGroup(store, rank, count)
-            group._set_default_backend(dist.ProcessGroup.BackendType.GLOO)
-            group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
-            results[rank] = function(group)
-            group.barrier().wait()
-        except BaseException as error:
-            errors.append(error)
-
-    threads = [threading.Thread(target=rank_main, args=(rank,), daemon=True) for rank in range(count)]
-    threads_before = torch.get_num_threads()
-    for thread in threads:
-        thread.start()
-    while not errors and (alive := [thread for thread in threads if thread.is_alive()]):
-        alive[0].join(0.05)
-    torch.set_num_threads(threads_before)
-    if errors:
-        raise errors[0]
-    return results
+__all__ = ["launch", "run_ranks", "torchrun_command"]
 
 
 def torchrun_command(count):

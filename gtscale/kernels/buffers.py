@@ -32,3 +32,8 @@ def buffers_are_reused() -> bool:
 
     torch.empty(2**20, dtype=torch.uint8)
     return release_buffers() > 0
+
+
+def buffers_are_bypassed() -> bool:
+    """True if reuse was switched on, but this torch allocates some other way."""
+    return _library is not None and not buffers_are_reused()

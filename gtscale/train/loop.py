@@ -9,6 +9,7 @@ import torch
 from gtscale import data
 from gtscale.config import Config
 from gtscale.errors import UserError
+from gtscale.kernels.buffers import buffers_are_bypassed
 from gtscale.kernels.dispatch import backend_for
 from gtscale.train import guards, recorders, resume
 from gtscale.train.checkpoint import Checkpoint, State, under
@@ -76,8 +77,18 @@ def _introduce(planned: Planned, dataset: data.Dataset, job: Job, display: Displ
     )
     for note in planned.notes:
         display.say(note)
-    for warning in planned.warnings + dataset.warnings:
+    for warning in planned.warnings + dataset.warnings + _slow_paths(config, job):
         display.warn(warning)
+
+
+def _slow_paths(config: Config, job: Job) -> list[str]:
+    found = []
+    if job.device.type == "cpu" and buffers_are_bypassed():
+        found.append(f"torch {torch.__version__} bypasses gtscale's kept buffers, so steps take about a quarter longer")
+    on_cpu_in_bf16 = job.device.type == "cpu" and config.train.precision == "bf16"
+    if on_cpu_in_bf16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        found.append("this CPU has no bf16 instructions, so train.precision=bf16 is many times slower than fp32")
+    return found
 
 
 def _say_resumed(state: State, described: guards.Description, display: Display) -> None:

@@ -23,7 +23,7 @@ from gtscale.nn.watching import CONVS
 from gtscale.parallel.shard import as_shard
 from gtscale.train.rank_data import reads_edge_features
 
-PYG_EXTRA = "PyG is an optional extra: pip install 'gtscale[pyg]'"
+PYG_EXTRA = "PyG is optional and not installed: pip install torch-geometric"
 
 
 def build_own_model(config: Config, dataset: Dataset, converted: bool = True) -> nn.Module:

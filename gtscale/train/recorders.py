@@ -21,7 +21,7 @@ def tensorboard(folder: RunFolder, first_epoch: int) -> Iterator[Recorder]:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
-        raise UserError("train.tensorboard needs the package: pip install 'gtscale[tensorboard]'") from None
+        raise UserError("train.tensorboard needs the package: pip install tensorboard") from None
 
     def record(line: dict[str, Any]) -> None:
         scalars = {name: line.get(name) for name in ("loss", "val", "test", "grad_norm", "step_seconds")}

@@ -96,7 +96,7 @@ def test_a_missing_import_is_named(folder, monkeypatch):
     (folder / "needs_pyg.py").write_text("import torch_geometric")
     (folder / "needs_more.py").write_text("import not_installed_anywhere")
     monkeypatch.setitem(sys.modules, "torch_geometric", None)
-    with pytest.raises(UserError, match=r"pip install 'gtscale\[pyg\]'"):
+    with pytest.raises(UserError, match="pip install torch-geometric"):
         build(small("model.class=needs_pyg:Net"))
     with pytest.raises(UserError, match="imports not_installed_anywhere, which is missing"):
         build(small("model.class=needs_more:Net"))

@@ -66,7 +66,7 @@ def test_a_refusal_on_the_ranks_is_the_commands_error(command):
 def test_without_pyg(command, monkeypatch):
     assert "pass --no-pyg" in str(command(f"{NETS}:Custom").exception)
     monkeypatch.setattr(verify, "find_spec", lambda name: None)
-    assert "pip install 'gtscale[pyg]'" in str(command().exception)
+    assert "pip install torch-geometric" in str(command().exception)
     assert verdicts(command(f"{NETS}:Custom", "--no-pyg", "--ranks=2")) == ["ok"] * 3
 
 
