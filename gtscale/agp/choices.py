@@ -45,7 +45,8 @@ def layouts(workload: Workload, ranks: int) -> list[Plan]:
         sizes = [asked.head_groups] if ranks % asked.head_groups == 0 else []
     elif asked.strategy == "gp-2d":
         sizes = sizes or [1]
-    plans = [plan.changed(strategy=strategy) for strategy in ("gp-ag", "gp-a2a", "gp-halo")]
+    by_heads = ["gp-a2a"] * (ranks <= heads or asked.strategy == "gp-a2a")  # Past that, some ranks have no head.
+    plans = [plan.changed(strategy=strategy) for strategy in ("gp-ag", *by_heads, "gp-halo")]
     plans += [plan.changed(strategy="gp-2d", head_groups=size) for size in sizes]
     return [plan for plan in plans if asked.strategy in ("auto", plan.strategy)]
 
