@@ -9,6 +9,7 @@ from gtscale.config import load_config
 from gtscale.parallel.collectives import Collectives, connect
 from gtscale.train import loop, trainer
 from gtscale.train.job import Job
+from gtscale.train.planning import Planned
 from gtscale.train.stopping import Stopped
 from tests.ranks import run_ranks
 
@@ -81,4 +82,6 @@ def runs(tmp_path, monkeypatch):
             return build(*arguments)
 
     monkeypatch.setattr(trainer, "build_model", build_in_turn)
+    # The planner's probe would double these tests' time. The jobs under torchrun keep it.
+    monkeypatch.setattr(loop, "plan_job", lambda config, *_: Planned(config, None, [], []))
     return Runs(tmp_path, monkeypatch)
