@@ -12,7 +12,7 @@ METIS_MAX_EDGES = 300_000_000
 
 
 def locality_order(offsets: NDArray[np.int64], sources: NDArray[np.int32]) -> NDArray[np.int32]:
-    """Reverse Cuthill-McKee, a breadth-first order found in linear time, unless the ids are already better.
+    """Reverse Cuthill-McKee, a cheap breadth-first order, unless the ids are already better.
 
     Web crawls and meshes often come in a good order, which a breadth-first search would spoil.
     """
@@ -55,9 +55,7 @@ def metis_parts(
     index = pymetis.zero_copy_dtype()
     adjacency = pymetis.CSRAdjacency(both.indptr.astype(index), both.indices.astype(index))
     options = pymetis.Options(seed=0, ufactor=10)
-    found = pymetis.part_graph(
-        parts, adjacency, vweights=work.astype(index), recursive=False, options=options
-    )
+    found = pymetis.part_graph(parts, adjacency, vweights=work.astype(index), recursive=False, options=options)
     return np.asarray(found.vertex_part, dtype=np.int64)
 
 

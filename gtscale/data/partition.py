@@ -52,16 +52,15 @@ def partition_nodes(
     if not isinstance(how, str):
         return assigned(how, nodes, ranks)
     if how not in METHODS:
-        raise UserError(
-            f"the partition must be one of {', '.join(METHODS)} or a rank for each node, not {how!r}"
-        )
+        raise UserError(f"the partition must be one of {', '.join(METHODS)} or a rank for each node, not {how!r}")
     if how == "equal":
         return Partition(even_bounds(nodes, ranks).tolist())
-    order = None if how == "balanced" else locality_order(offsets, sources)
     groups = ranks // head_groups
-    if how != "metis" or order is None or groups == 1:
+    if how != "metis" or groups == 1:
+        order = None if how == "balanced" else locality_order(offsets, sources)
         return balanced(offsets, order, [1.0] * ranks, head_groups)
     parts = metis_parts(offsets, sources, np.diff(offsets) + NODE_WORK, groups)
+    order = locality_order(offsets, sources)
     order = order[np.argsort(parts[order], kind="stable")]
     group_bounds = np.concatenate([[0], np.cumsum(np.bincount(parts, minlength=groups))])
     return Partition(_within_groups(group_bounds, [1.0] * ranks), order)
@@ -85,11 +84,7 @@ def balanced(
 
 def work_of(offsets: NDArray[np.int64], partition: Partition, head_groups: int = 1) -> NDArray[np.float64]:
     """Each rank's work in edges: its heads' share of its group's edges, and `NODE_WORK` for each of its nodes."""
-    ends = (
-        offsets
-        if partition.order is None
-        else np.concatenate([[0], np.diff(offsets)[partition.order].cumsum()])
-    )
+    ends = offsets if partition.order is None else np.concatenate([[0], np.diff(offsets)[partition.order].cumsum()])
     edges = np.diff(ends[partition.bounds[::head_groups]])
     return np.repeat(edges / head_groups, head_groups) + NODE_WORK * np.array(partition.counts)
 
@@ -99,9 +94,7 @@ def assigned(owners: NDArray[np.integer], nodes: int, ranks: int) -> Partition:
         raise UserError(f"the partition must give a whole number for each of the {nodes:,} nodes")
     if len(wrong := np.flatnonzero((owners < 0) | (owners >= ranks))):
         node = wrong[0]
-        raise UserError(
-            f"the partition gives node {node} to rank {owners[node]}, but ranks run from 0 to {ranks - 1}"
-        )
+        raise UserError(f"the partition gives node {node} to rank {owners[node]}, but ranks run from 0 to {ranks - 1}")
     bounds = np.cumsum(np.bincount(owners.astype(np.int64), minlength=ranks))
     return Partition([0, *bounds.tolist()], np.argsort(owners, kind="stable").astype(np.int32))
 

@@ -46,15 +46,15 @@ class Problem(NamedTuple):
     first_head: int
 
     def for_backend(self) -> tuple[Csr, AttentionInputs]:
-        nodes = (dense_rows(x) for x in (self.q, self.k, self.v))
-        edges = (
+        q, k, v = map(dense_rows, (self.q, self.k, self.v))
+        query, attr, mask = (
             x if x is None else x.contiguous() for x in (self.edge_query, self.edge_attr, self.edge_mask)
         )
         noise = None
         if self.key is not None:
             noise = Noise(self.dropout, int(self.key), self.global_edge_ids, self.first_head)
         csr = Csr(self.offsets, self.indices, self.edge_ids, self.k.shape[0])
-        return csr, AttentionInputs(*nodes, self.scale, self.negative_slope, *edges, noise)  # type: ignore[arg-type]
+        return csr, AttentionInputs(q, k, v, self.scale, self.negative_slope, query, attr, mask, noise)
 
 
 _PROBLEM = (
@@ -85,9 +85,7 @@ def _empty_outputs(*arguments: Any) -> Results:
 
 def unrounded(results: Results) -> AttentionOutputs:
     out, edge_out, lse, wide = results
-    return AttentionOutputs(
-        out if out.dtype == wide.dtype else wide, edge_out if edge_out.shape[2] else None, lse
-    )
+    return AttentionOutputs(out if out.dtype == wide.dtype else wide, edge_out if edge_out.shape[2] else None, lse)
 
 
 @torch.library.custom_op("gtscale::attention", mutates_args=(), schema=f"({_PROBLEM}) -> {_RESULTS}")
@@ -145,9 +143,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Results) -> None:
     ctx.scoring = inputs[-settings:]
 
 
-def _backward(
-    ctx: Any, d_out: Tensor | None, d_edge_out: Tensor | None, *_: Any
-) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, d_out: Tensor | None, d_edge_out: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
     out, edge_out, lse, *tensors = ctx.saved_tensors
     problem = Problem(*tensors, *ctx.scoring)
     want_edge_attr = problem.edge_attr is not None and problem.edge_attr.requires_grad

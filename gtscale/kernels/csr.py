@@ -52,7 +52,8 @@ class Csr:
         """Call `build` once for this graph and `key`. Its result must not refer to `offsets`."""
         kept = _derived.setdefault(self.offsets.untyped_storage(), {})
         if key not in kept:
-            kept[key] = build()
+            with torch.inference_mode(False), torch.no_grad():  # Training may use it after an evaluation has.
+                kept[key] = build()
         return kept[key]
 
     def transposed(self, with_edge_ids: bool) -> "Csr":
@@ -84,9 +85,7 @@ def compress(sources: Tensor, targets: Tensor, num_rows: int, num_columns: int) 
     """One row for each target; edge ids are positions in the two lists."""
     in_order = bool((targets[1:] >= targets[:-1]).all())
     positions = None if in_order else lambda start, stop: torch.arange(start, stop, device=targets.device)
-    return Csr(
-        *group_edges(targets, num_rows, lambda start, stop: sources[start:stop], positions), num_columns
-    )
+    return Csr(*group_edges(targets, num_rows, lambda start, stop: sources[start:stop], positions), num_columns)
 
 
 def group_edges(
@@ -107,9 +106,7 @@ def group_edges(
         stop = min(start + _SORT_CHUNK, edges)
         ordered, order = keys[start:stop].int().sort(stable=True)
         present, counts = ordered.unique_consecutive(return_counts=True)
-        slots = (cursor[present] - counts.cumsum(0) + counts).repeat_interleave(
-            counts, output_size=stop - start
-        )
+        slots = (cursor[present] - counts.cumsum(0) + counts).repeat_interleave(counts, output_size=stop - start)
         slots += torch.arange(stop - start, device=keys.device)
         cursor[present] += counts
         indices[slots] = indices_of(start, stop).int()[order]

@@ -30,9 +30,7 @@ class Graph:
             raise ValueError(f"edge_index must hold integers, not {edge_index.dtype}")
         if num_nodes is None:
             num_nodes = int(edge_index.max()) + 1 if edge_index.numel() else 0
-        num_sources, num_targets = (
-            num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
-        )
+        num_sources, num_targets = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)
         _check_ids(edge_index[0], int(num_sources), "source")
         _check_ids(edge_index[1], int(num_targets), "target")
         return cls(compress(edge_index[0], edge_index[1], int(num_targets), int(num_sources)))

@@ -40,7 +40,7 @@ class ReferenceBackend:
         weights = (scores - _finite(outputs.lse)[_edge_rows(csr)]).exp()
         row_term = (grads.out * outputs.out).sum(-1)
         d_dropped = _dots(csr, grads.out, inputs.v)
-        if inputs.edge_attr is not None and grads.edge_out is not None:
+        if inputs.edge_attr is not None and grads.edge_out is not None and outputs.edge_out is not None:
             row_term += (grads.edge_out * outputs.edge_out).sum(-1)
             d_dropped += _dots(csr, grads.edge_out, inputs.edge_attr[:, None], by_edge=True)
         d_raw = weights * (_dropped(d_dropped, inputs.noise) - row_term[_edge_rows(csr)]) * slope

@@ -30,9 +30,7 @@ def sddmm(
 ) -> Tensor:
     out = _empty_scores(rows, columns, dtype, offsets, indices)
     with sparse_kernels(rows) as backend:
-        backend.sddmm(
-            Csr(offsets, indices, edge_ids, columns.shape[0]), dense_rows(rows), dense_rows(columns), out
-        )
+        backend.sddmm(Csr(offsets, indices, edge_ids, columns.shape[0]), dense_rows(rows), dense_rows(columns), out)
     return out
 
 

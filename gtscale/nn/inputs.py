@@ -26,9 +26,7 @@ class SparseFeatures:
 
     def project(self, weight: Tensor) -> Tensor:
         columns = weight.T.contiguous()[:, None]
-        return unfused.spmm(self.values.to(weight.dtype), columns, weight.dtype, None, *self.csr.tensors)[
-            :, 0
-        ]
+        return unfused.spmm(self.values.to(weight.dtype), columns, weight.dtype, None, *self.csr.tensors)[:, 0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,12 +37,11 @@ class HostFeatures:
     """
 
     cached: Tensor
-    rest: Tensor
-    chunk_rows: int
+    rest: list[Tensor]  # in chunks, since torch rounds each pinned allocation up to a power of two
 
     def chunks(self) -> Iterator[Tensor]:
         yield self.cached
-        for chunk in self.rest.split(self.chunk_rows):
+        for chunk in self.rest:
             yield chunk.to(self.cached.device, non_blocking=True)
 
     def project(self, weight: Tensor) -> Tensor:
@@ -55,7 +52,7 @@ class _StreamedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, features: HostFeatures, weight: Tensor) -> Tensor:
         ctx.features = features
-        out, at = weight.new_empty(len(features.cached) + len(features.rest), len(weight)), 0
+        out, at = weight.new_empty(len(features.cached) + sum(map(len, features.rest)), len(weight)), 0
         for chunk in features.chunks():
             torch.mm(chunk, weight.T, out=out[at : at + len(chunk)])
             at += len(chunk)
@@ -63,7 +60,7 @@ class _StreamedProduct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:
-        d_weight, at = grad.new_zeros(grad.shape[1], ctx.features.rest.shape[1]), 0
+        d_weight, at = grad.new_zeros(grad.shape[1], ctx.features.cached.shape[1]), 0
         for chunk in ctx.features.chunks():
             d_weight.addmm_(grad[at : at + len(chunk)].T, chunk)
             at += len(chunk)

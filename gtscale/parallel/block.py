@@ -60,9 +60,7 @@ class Block:
         projection: Projection | None,
     ) -> tuple[Tensor, Tensor]:
         """The weighted sums of values and of edge features."""
-        out, edge_out, _, _ = attention.attention(
-            q, k, v, edge_query, key, *edges, *self.local.tensors, *scoring
-        )
+        out, edge_out, _, _ = attention.attention(q, k, v, edge_query, key, *edges, *self.local.tensors, *scoring)
         return out, edge_out
 
     def sddmm(self, rows: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:

@@ -44,7 +44,8 @@ class Collectives:
         if self.group is None:
             return x
         width = x.shape[1:].numel()
-        raw = x.reshape(-1).contiguous().view(torch.uint8).view(len(x), width * x.element_size())
+        # `contiguous` would leave the strides of a tensor with one element or none as they are.
+        raw = x.new_empty(x.numel()).copy_(x.reshape(-1)).view(torch.uint8).view(len(x), width * x.element_size())
         slots = Collectives.all_gather(self, raw, counts)().view(self.size, max(counts), raw.shape[1])
         whole = torch.cat([slot[:count] for slot, count in zip(slots, counts, strict=True)])
         return whole.view(-1).view(x.dtype).view(sum(counts), *x.shape[1:])
@@ -128,9 +129,7 @@ class PointToPoint(Collectives):
 
         def launch() -> list[Any]:  # Receives first: on a slow link that doubles the rate.
             receives = [group.recv([incoming[peer]], peer, 0) for peer in peers if incoming[peer].numel()]
-            return receives + [
-                group.send([outgoing[peer]], peer, 0) for peer in peers if outgoing[peer].numel()
-            ]
+            return receives + [group.send([outgoing[peer]], peer, 0) for peer in peers if outgoing[peer].numel()]
 
         return self._start(result, launch)
 

@@ -38,7 +38,7 @@ def cut(graph: HostGraph, partition: Partition, start: int, stop: int) -> Cut:
 
     # Local edges fill both arrays from the front, and remote ones from the back.
     columns = np.empty(edges, np.int32)
-    edge_ids = np.empty(edges, np.int32 if len(graph.sources) < 2**31 else np.int64)
+    edge_ids: NDArray[np.integer] = np.empty(edges, np.int32 if len(graph.sources) < 2**31 else np.int64)
     local_offsets = np.zeros_like(offsets)
     for first, last in _row_chunks(offsets):
         ends = offsets[first : last + 1]

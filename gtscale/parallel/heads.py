@@ -58,9 +58,7 @@ class HeadExchange:
         own, block = self._sizes(slices, sum(dims))
         incoming = self._swap(packed(tensors).to(self.wire).view(-1), block, own).to(tensors[0].dtype)
         rows = self.counts[self.member]
-        pieces = [
-            _views(piece, rows, share, dims) for piece, share in zip(incoming.split(own), slices, strict=True)
-        ]
+        pieces = [_views(piece, rows, share, dims) for piece, share in zip(incoming.split(own), slices, strict=True)]
         return [torch.cat(shares, 1) for shares in zip(*pieces, strict=True)]
 
     def _sizes(self, slices: list[slice], dim: int) -> tuple[list[int], list[int]]:
@@ -83,9 +81,7 @@ class _Move(torch.autograd.Function):
     """Both moves only rearrange elements, so each is the other's gradient."""
 
     @staticmethod
-    def forward(
-        ctx: Any, exchange: HeadExchange, heads: int, inward: bool, *tensors: Tensor
-    ) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, exchange: HeadExchange, heads: int, inward: bool, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.back = exchange, heads, not inward
         return tuple((exchange.scatter_heads if inward else exchange.gather_heads)(tensors, heads))
 

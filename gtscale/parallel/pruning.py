@@ -21,11 +21,14 @@ class _Pruned(NamedTuple):
     edge_ids: Tensor  # on the host: its global id
 
 
-@torch.compiler.disable
 def for_last_layer(part: Shard, *edge_tensors: Tensor) -> tuple[Shard, tuple[Tensor, ...]]:
     """The shard and its edge tensors without the edges into rows outside `part.loss_rows`."""
-    rows = part.loss_rows
-    pruned = None if rows is None else part.block.local.derived("pruned", lambda: _build(part, rows))
+    return (part, edge_tensors) if part.loss_rows is None else _prune(part, part.loss_rows, edge_tensors)
+
+
+@torch.compiler.disable
+def _prune(part: Shard, rows: Tensor, edge_tensors: tuple[Tensor, ...]) -> tuple[Shard, tuple[Tensor, ...]]:
+    pruned = part.block.local.derived("pruned", lambda: _build(part, rows))
     if pruned is None:
         return part, edge_tensors
 
@@ -49,9 +52,7 @@ def _build(part: Shard, rows: Tensor) -> _Pruned | None:
         entries += torch.arange(len(entries), device=entries.device)
         pieces.append(Csr(offsets, piece.indices[entries], None, piece.num_columns))
         ids = entries if piece.edge_ids is None else piece.edge_ids[entries]
-        origins.append(
-            ids.add_(earlier).to("cpu", torch.int32 if part.block.num_edges < 2**31 else torch.int64)
-        )
+        origins.append(ids.add_(earlier).to("cpu", torch.int32 if part.block.num_edges < 2**31 else torch.int64))
         earlier += piece.num_edges
     origin = torch.cat(origins)
     block = replace(part.block, **dict(zip(("local", "remote"), pieces, strict=False)))

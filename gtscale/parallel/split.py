@@ -128,7 +128,5 @@ class _Spmm(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights, columns, remote = ctx.saved_tensors
-        d_weights = (
-            None if columns is None else _to_edges(ctx.block, grad, columns, lambda: remote, weights.dtype)
-        )
+        d_weights = None if columns is None else _to_edges(ctx.block, grad, columns, lambda: remote, weights.dtype)
         return None, d_weights, _to_columns(ctx.block, weights, grad) if ctx.needs_input_grad[2] else None

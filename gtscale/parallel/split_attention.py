@@ -25,9 +25,7 @@ class SplitAttention(torch.autograd.Function):
         outputs = unrounded(attention(*_problem(block, scoring, tensors, None)))
         arrived = fetched()
         del fetched
-        _merge(
-            outputs, unrounded(attention(*_problem(block, scoring, tensors, _project(arrived, weight, bias))))
-        )
+        _merge(outputs, unrounded(attention(*_problem(block, scoring, tensors, _project(arrived, weight, bias)))))
 
         ctx.block, ctx.scoring = block, scoring
         ctx.save_for_backward(outputs.out, outputs.edge_out, outputs.lse, arrived, *tensors)
@@ -45,7 +43,7 @@ class SplitAttention(torch.autograd.Function):
             problem = _problem(ctx.block, ctx.scoring, tensors, remote_kv)
             return attention_backward(d_out, d_edge_out, out, edge_out, lse, wide, want_edge_attr, *problem)
 
-        dq, d_sent, d_edge_query, d_remote_attr = gradients(_project(arrived, weight, bias))
+        dq, d_sent, d_remote_query, d_remote_attr = gradients(_project(arrived, weight, bias))
         d_x = d_weight = d_bias = add_returned = None
         if x is not None:
             d_weight, d_bias = d_sent.T @ arrived.to(wide), None if bias is None else d_sent.sum(0)
@@ -62,7 +60,7 @@ class SplitAttention(torch.autograd.Function):
         elif add_returned is not None:
             d_x = add_returned(torch.zeros_like(x, dtype=wide))
         dk, dv = side_by_side(dkv, [k.shape[1:], v.shape[1:]])
-        d_edge_query = None if edge_out is None else d_edge_query.add_(d_local_query)
+        d_edge_query = None if edge_out is None else d_remote_query.add_(d_local_query)
         d_edge_attr = torch.cat([d_local_attr, d_remote_attr]) if want_edge_attr else None
         return None, None, dq, dk, dv, d_edge_query, None, d_edge_attr, None, None, d_x, d_weight, d_bias
 
@@ -74,7 +72,7 @@ def _problem(block: "SplitBlock", scoring: Scoring, tensors: Any, remote_kv: Ten
     if remote_kv is not None:
         k, v = side_by_side(remote_kv, [k.shape[1:], v.shape[1:]])
     attr, mask, ids = (block.halves(x)[piece] for x in edges)
-    return Problem(q, k, v, edge_query, key, attr, mask, ids, *block.pieces[piece].tensors, *scoring)
+    return Problem._make([q, k, v, edge_query, key, attr, mask, ids, *block.pieces[piece].tensors, *scoring])
 
 
 def _project(arrived: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:

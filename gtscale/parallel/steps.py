@@ -51,11 +51,5 @@ def _edge_scores(block: Block, edge_query: Tensor, attr: Tensor) -> Tensor:
 
 def _edge_sums(block: Block, weights: Tensor, attr: Tensor) -> Tensor:
     graph = block.incidence.tensors
-    heads = [
-        unfused.spmm(head[:, None], attr[:, None], attr.dtype, None, *graph) for head in weights.unbind(1)
-    ]
-    return (
-        torch.cat(heads, 1)
-        if heads
-        else attr.new_empty(block.local.num_rows, 0, attr.shape[1]) + weights.sum()
-    )
+    heads = [unfused.spmm(head[:, None], attr[:, None], attr.dtype, None, *graph) for head in weights.unbind(1)]
+    return torch.cat(heads, 1) if heads else attr.new_empty(block.local.num_rows, 0, attr.shape[1]) + weights.sum()

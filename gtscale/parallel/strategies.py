@@ -7,10 +7,11 @@
 | gp-a2a   | 1           | ranks       | none        |
 | gp-2d    | the rest    | as given    | halo        |
 
-Rank `r` is in node group `r // head groups`. torchrun numbers a host's ranks consecutively, so the
-all-to-alls of a node group stay inside a host whenever the head groups divide its ranks.
+Rank `r` is in node group `r // head groups`. torchrun numbers a host's ranks consecutively, so
+what a node group's all-to-alls carry stays inside a host whenever the head groups divide its ranks.
 """
 
+import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -74,16 +75,17 @@ def shard(
         raise ValueError(f"wire must be None or torch.bfloat16, not {wire}")
     if group is None and dist.is_initialized():
         group = dist.group.WORLD
-    ranks = 1 if group is None else group.size()
-    layout = Layout(strategy, head_groups_of(strategy, ranks, heads, head_groups), send_inputs, wire)
-    csr = graph.csr.to("cpu")
-    host = HostGraph(
-        csr.offsets.numpy(), csr.indices.numpy(), None if csr.edge_ids is None else csr.edge_ids.numpy()
-    )
-    how = partition if isinstance(partition, str) else torch.as_tensor(partition).cpu().numpy()
-    nodes = partition_nodes(host.offsets, host.sources, ranks, how, layout.head_groups)
     device = graph.device if device is None else torch.device(device)
-    return make_shard(host, nodes, layout, connect(group, device), device)
+    collectives = connect(group, device)
+    # Hosts with different numbers of ranks would each choose another grid.
+    widths = torch.tensor([head_groups_of(strategy, collectives.size, heads, head_groups)], device=device)
+    width = math.gcd(*collectives.concatenate(widths, [1] * collectives.size).tolist())
+    layout = Layout(strategy, width, send_inputs, wire)
+    csr = graph.csr.to("cpu")
+    host = HostGraph(csr.offsets.numpy(), csr.indices.numpy(), None if csr.edge_ids is None else csr.edge_ids.numpy())
+    how = partition if isinstance(partition, str) else torch.as_tensor(partition).cpu().numpy()
+    nodes = partition_nodes(host.offsets, host.sources, collectives.size, how, width)
+    return make_shard(host, nodes, layout, collectives, device)
 
 
 def make_shard(

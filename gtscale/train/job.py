@@ -96,9 +96,11 @@ def _process_group(config: Config, device: torch.device, backend: str) -> dist.P
     if launched_ranks() == 1:
         return None
     seconds = config.parallel.timeout + BACKSTOP_SECONDS
+    store = open_store(seconds)
+    backend = agreed_backend(store, launched_rank(), launched_ranks(), backend)
     dist.init_process_group(
         backend,
-        store=open_store(seconds),
+        store=store,
         rank=launched_rank(),
         world_size=launched_ranks(),
         timeout=timedelta(seconds=seconds),
@@ -107,12 +109,27 @@ def _process_group(config: Config, device: torch.device, backend: str) -> dist.P
     return dist.group.WORLD
 
 
+def agreed_backend(store: dist.Store, rank: int, ranks: int, own: str) -> str:
+    """NCCL only if every rank can use it: one host may have fewer GPUs than the others, or none."""
+    store.set(f"backend/{rank}", own)
+    if set(store.multi_get([f"backend/{other}" for other in range(ranks)])) == {b"nccl"}:
+        return "nccl"
+    if own == "nccl" and os.environ.get("LOCAL_RANK") == "0":
+        warnings.warn("some rank on another host has no GPU of its own, so the job talks over Gloo", stacklevel=1)
+    return "gloo"
+
+
 def choose_device(config: Config) -> tuple[torch.device, str]:
-    """This rank's device, and the process group's backend. NCCL needs a GPU of its own for every rank."""
+    """This rank's device, and the backend that its host could use. NCCL needs a GPU of its own for every rank."""
     local_rank, local_ranks = int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     gpus = 0 if config.train.device == "cpu" else torch.cuda.device_count()
     if config.train.device == "cuda" and not gpus:
         raise UserError(f"train.device is cuda, but torch {torch.__version__} sees no GPU: set train.device=cpu")
+    if gpus and not torch.cuda.is_available():  # The count comes from the management library, not from CUDA.
+        raise UserError(
+            f"this host has GPUs, but CUDA {torch.version.cuda} cannot start on them, usually because the driver is "
+            "too old: install a torch built for the CUDA version that nvidia-smi shows, or set train.device=cpu"
+        )
     gpu_ranks = local_ranks - config.parallel.cpu_ranks
     if gpu_ranks < 0:
         raise UserError(f"parallel.cpu_ranks is {config.parallel.cpu_ranks}, but this host has {local_ranks} ranks")

@@ -40,7 +40,7 @@ def plan_job(config: Config, dataset: Dataset, job: Job) -> Planned:
     plans = _plans(workload, job.ranks)
     cluster, warnings = (None, []) if name is None else _named_cluster(name, job)
     if any(job.from_each(cluster is None)[0]):
-        head_groups = sorted({plan.head_groups for plan in plans})
+        head_groups = job.json_from_each(sorted({plan.head_groups for plan in plans}))[0]  # Hosts may differ.
         cluster, name = probe(job.collectives, job.device, workload, head_groups), "a probe at start-up"
     assert cluster is not None
 

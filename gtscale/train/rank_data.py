@@ -53,15 +53,11 @@ def reads_edge_features(config: Config, dataset: Dataset) -> bool:
     return dataset.edge_features is not None and config.model.conv in READS_EDGE_FEATURES
 
 
-def load_rank_data(
-    config: Config, dataset: Dataset, job: Job, partition: Partition | None = None
-) -> RankData:
+def load_rank_data(config: Config, dataset: Dataset, job: Job, partition: Partition | None = None) -> RankData:
     """Every rank must call it. `config.parallel.strategy` is not "auto"."""
     layout = layout_of(config, job.ranks)
     partition = partition or partition_of(dataset, config.parallel, job.ranks, layout.head_groups)
-    part = make_shard(
-        HostGraph(dataset.offsets, dataset.sources), partition, layout, job.collectives, job.device
-    )
+    part = make_shard(HostGraph(dataset.offsets, dataset.sources), partition, layout, job.collectives, job.device)
     part = replace(part, loss_rows=torch.from_numpy(dataset.train[part.block_nodes.numpy()]).to(job.device))
     release(dataset.sources)
     nodes = partition.nodes(*partition.bounds[job.rank : job.rank + 2])
@@ -71,9 +67,7 @@ def load_rank_data(
         edges = np.arange(dataset.num_edges) if part.edge_ids is None else part.edge_ids.numpy()
         edge_attr = (_rows(dataset.edge_features, edges, job.device),)
     splits = {name: _split(dataset, getattr(dataset, name), nodes, job) for name in SPLITS}
-    return RankData(
-        part, partition, _features(config, dataset.features, nodes, job.device), edge_attr, splits
-    )
+    return RankData(part, partition, _features(config, dataset.features, nodes, job.device), edge_attr, splits)
 
 
 def _features(config: Config, features: Any, nodes: NDArray[np.int64], device: torch.device) -> Inputs:
@@ -86,14 +80,13 @@ def _features(config: Config, features: Any, nodes: NDArray[np.int64], device: t
     else:
         budget = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 0
     row_bytes = features.shape[1] * features.itemsize
-    cached = budget // row_bytes
-    rest = _rows(features, nodes[cached:], torch.device("cpu"), pinned=device.type == "cuda")
-    return HostFeatures(_rows(features, nodes[:cached], device), rest, max(1, _STREAM_BYTES // row_bytes))
+    cached, step = budget // row_bytes, max(1, _STREAM_BYTES // row_bytes)
+    chunks = (nodes[start : start + step] for start in range(cached, len(nodes), step))
+    rest = [_rows(features, chunk, torch.device("cpu"), pinned=device.type == "cuda") for chunk in chunks]
+    return HostFeatures(_rows(features, nodes[:cached], device), rest)
 
 
-def _rows(
-    array: NDArray[np.float32], rows: NDArray[Any], device: torch.device, pinned: bool = False
-) -> Tensor:
+def _rows(array: NDArray[np.float32], rows: NDArray[Any], device: torch.device, pinned: bool = False) -> Tensor:
     """Copies rows of a memory-mapped array in chunks, so that no second copy is ever resident."""
     out = torch.empty(len(rows), array.shape[1], device=device, pin_memory=pinned)
     step = max(1, _STREAM_BYTES // 4 // (array.shape[1] * array.itemsize))

@@ -38,6 +38,7 @@ class Trainer:
         self.model = build_model(config, dataset).to(job.device)
         self.data = load_rank_data(config, dataset, job, partition)
         sync_parameters(self.model, self.data.part)
+        self._devices_differ = len(set(job.from_each(job.device.type == "cpu")[0])) > 1
         self.optimizer = torch.optim.AdamW(
             self.model.parameters(), config.train.lr, weight_decay=config.train.weight_decay, fused=True
         )
@@ -57,7 +58,7 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate(train, epoch)
         self.optimizer.step()
-        if self.config.parallel.cpu_ranks:  # A CPU and a GPU round the update differently.
+        if self._devices_differ:  # A CPU and a GPU round the update differently.
             sync_parameters(self.model, self.data.part)
         return Step(loss, grad_norm, own_grad_norm)
 

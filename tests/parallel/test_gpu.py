@@ -37,14 +37,15 @@ def test_every_strategy_agrees_with_one_rank_in_fp64(monkeypatch, backend, devic
     assert done.stdout.count("agrees") == len(devices)
 
 
-@pytest.mark.parametrize("ranks", [on_gpus(1, 1), on_gpus(1, 2)])
-def test_the_trainer_on_a_gpu_has_the_cpus_losses(tmp_path, ranks):
+@pytest.mark.parametrize(("ranks", "precision"), [on_gpus(1, 1, "fp32"), on_gpus(1, 2, "fp32"), on_gpus(1, 2, "bf16")])
+def test_the_trainer_on_a_gpu_has_the_cpus_losses(tmp_path, ranks, precision):
     pytest.importorskip("pydantic")
 
-    def losses(device, ranks):
+    def losses(device, ranks, precision):
         options = [
             f"train.device={device}",
             "train.epochs=10",
+            f"train.precision={precision}",
             "parallel.strategy=gp-ag",
             f"output={tmp_path / device}",
         ]
@@ -53,4 +54,5 @@ def test_the_trainer_on_a_gpu_has_the_cpus_losses(tmp_path, ranks):
         assert json.loads((tmp_path / device / "summary.json").read_text())["backend"] == device
         return [json.loads(line)["loss"] for line in (tmp_path / device / "metrics.jsonl").read_text().splitlines()]
 
-    assert losses("cuda", ranks) == pytest.approx(losses("cpu", 1), abs=1e-4)
+    tolerance = 1e-4 if precision == "fp32" else 0.05
+    assert losses("cuda", ranks, precision) == pytest.approx(losses("cpu", 1, "fp32"), abs=tolerance)

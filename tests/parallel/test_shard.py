@@ -7,7 +7,11 @@ import pytest
 import torch
 
 import gtscale
+from gtscale import data
+from gtscale.data.partition import partition_nodes
 from gtscale.parallel import collectives
+from gtscale.parallel.cut import HostGraph
+from gtscale.parallel.strategies import Layout, make_shard
 from tests.graphs import assert_near, randn, random_edges
 from tests.parallel.compare import STRATEGIES
 from tests.ranks import run_ranks
@@ -146,7 +150,7 @@ def test_gather_returns_any_type_in_node_order(dtype):
 
     def rank_main(group):
         part = gtscale.shard(GRAPH, group=group, partition=torch.arange(NODES) % 2 * 2)
-        return part.gather(values[part.nodes])
+        return part.gather(torch.stack([values, values], 1)[part.nodes][:, 0])  # Strided, and empty on rank 1.
 
     assert all(torch.equal(whole, values) for whole in run_ranks(3, rank_main))
 
@@ -164,3 +168,30 @@ def test_gather_returns_any_type_in_node_order(dtype):
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         gtscale.shard(GRAPH, **options)
+
+
+def test_an_evaluation_in_inference_mode_does_not_spoil_later_training():
+    graph, conv = gtscale.Graph.from_edge_index(EDGES, NODES), gtscale.nn.GCNConv(4, 4)
+    x = randn(NODES, 4).requires_grad_()
+    with torch.inference_mode():
+        expected = conv(x, graph)
+    out = conv(x, graph)
+    out.sum().backward()
+    assert torch.equal(out, expected) and x.grad.any()
+
+
+@pytest.mark.parametrize("name", ["mesh-wing/wing.graph", "cnr-2000/cnr-2000.npz"])
+def test_halos_of_metis_parts_are_under_a_twentieth_of_an_all_gather(real_data, name):
+    from gtscale.config import load_config  # The other tests here need no pydantic.
+
+    dataset = data.load(load_config(None, [f"data.path={real_data / 'graphs' / name}"]).data)
+    host, device = HostGraph(dataset.offsets, dataset.sources), torch.device("cpu")
+    partition = partition_nodes(dataset.offsets, dataset.sources, 4, "metis")
+
+    def rank_main(group):
+        part = make_shard(host, partition, Layout("gp-halo"), collectives.connect(group, device), device)
+        x = torch.ones(len(part.nodes), 1, 1, requires_grad=True)
+        gtscale.attention(x, x, x, part).sum().backward()
+        return part.collectives.bytes_sent
+
+    assert 0 < sum(run_ranks(4, rank_main)) <= 0.05 * (4 * dataset.num_nodes * 4 * 3)

@@ -8,7 +8,7 @@ import torch
 from gtscale import data
 from gtscale.errors import UserError
 from gtscale.parallel.collectives import Collectives, connect
-from gtscale.train.job import Job, choose_device
+from gtscale.train.job import Job, agreed_backend, choose_device
 from gtscale.train.models import build_model
 from gtscale.train.trainer import Trainer
 from tests.ranks import run_ranks
@@ -27,6 +27,7 @@ CASES = [
     (4, f"parallel.strategy=gp-2d model.conv=gat parallel.wire=bf16 {EDGE_FEATURES}"),
     (2, "parallel.strategy=gp-halo model.conv=gcn data.task=regression"),
     (2, "parallel.strategy=gp-a2a model.conv=sage data.task=binary"),
+    (2, "parallel.strategy=gp-ag model.conv=agnn parallel.recompute=true"),
 ]
 
 
@@ -104,12 +105,21 @@ def test_the_pretend_device_catches_both_faults():
 )
 def test_the_device_follows_local_rank(monkeypatch, gpus, local_rank, overrides, device, backend):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setenv("LOCAL_RANK", str(local_rank))
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert choose_device(config_of(overrides)) == (torch.device(device), backend)
 
 
-def test_asking_for_a_gpu_that_is_not_there(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    with pytest.raises(UserError, match="sees no GPU"):
+@pytest.mark.parametrize(("gpus", "message"), [(0, "sees no GPU"), (1, "driver is too old")])
+def test_a_gpu_that_is_not_there_or_cannot_start(monkeypatch, gpus, message):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(UserError, match=message):
         choose_device(config_of("train.device=cuda"))
+
+
+@pytest.mark.parametrize(("own", "agreed"), [(["nccl", "nccl"], "nccl"), (["nccl", "gloo"], "gloo")])
+def test_hosts_agree_on_one_backend(own, agreed):
+    store = torch.distributed.HashStore()
+    assert run_ranks(2, lambda group: agreed_backend(store, group.rank(), 2, own[group.rank()])) == [agreed] * 2
