@@ -128,3 +128,8 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     os.close(screen), os.close(terminal)
     assert process.returncode == 0
     assert "━" in shown.decode() and "5/5" in shown.decode() and "epoch 1/5" not in shown.decode()
+
+
+def test_cora_reaches_its_documented_accuracy(tmp_path, real_data):
+    config = load_config(ROOT / "configs" / "cora.yaml", [f"data.root={real_data / 'graphs'}", f"output={tmp_path}"])
+    assert loop.train(config, ALONE)["test"] >= 0.80
