@@ -38,7 +38,7 @@ peers: install .venv/tools
 
 .venv/gtscale: .venv/torch pyproject.toml CMakeLists.txt $(wildcard csrc/*.h csrc/cpu/*)
 	@echo "Installing gtscale and compiling its kernels, which takes a few minutes the first time."
-	$(PIP) --editable .
+	$(PIP) --config-settings=build-dir=build/dev --editable .
 	touch $@
 
 .venv/tools: .venv/torch requirements-dev.txt
