@@ -36,9 +36,7 @@ print([dataset.report.edges_given, int(peak) * 1024])
 
 def generate(folder: Path, edges: int) -> None:
     random, nodes = np.random.default_rng(0), edges // EDGES_PER_NODE
-    numbers = (
-        np.arange(nodes, dtype=np.uint64) * np.uint64(0x9E3779B97F4B) % np.uint64(2**48)
-    )  # All distinct.
+    numbers = np.arange(nodes, dtype=np.uint64) * np.uint64(0x9E3779B97F4B) % np.uint64(2**48)  # All distinct.
     ids = pa.array([f"user-{number:012x}" for number in numbers.tolist()])
     by_rank = ids.take(random.permutation(nodes))
     options = pyarrow.csv.WriteOptions(quoting_style="none")

@@ -47,11 +47,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'gtscale' has no attribute {name!r}")
-    value = (
-        import_module("gtscale.nn")
-        if name == "nn"
-        else getattr(import_module(f"gtscale.{_HOMES[name]}"), name)
-    )
+    value = import_module("gtscale.nn") if name == "nn" else getattr(import_module(f"gtscale.{_HOMES[name]}"), name)
     globals()[name] = value
     return value
 

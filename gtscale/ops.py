@@ -162,9 +162,7 @@ def _operands(part: Shard, q: Tensor | None, **sources: Tensor) -> list[Tensor]:
         if x.dtype != first.dtype:
             raise TypeError(f"{name} is {x.dtype}, but q is {first.dtype}")
         if x.shape[1] != first.shape[1] or (name == "k" and x.shape[2] != first.shape[2]):
-            raise ValueError(
-                f"{name} has [heads, dim] = {list(x.shape[1:])}, but q has {list(first.shape[1:])}"
-            )
+            raise ValueError(f"{name} has [heads, dim] = {list(x.shape[1:])}, but q has {list(first.shape[1:])}")
     return tensors
 
 

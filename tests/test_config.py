@@ -36,9 +36,7 @@ def test_scientific_notation_is_a_number(read):
 
 
 def test_names_keep_their_spelling(read):
-    config = read(
-        "data:\n  edges: {path: 2024-01-01, source: no, target: 007, features: [1.10, on]}\noutput: 010"
-    )
+    config = read("data:\n  edges: {path: 2024-01-01, source: no, target: 007, features: [1.10, on]}\noutput: 010")
     edges = config.data.edges
     assert (str(edges.path), edges.source, edges.target, edges.features) == (
         "2024-01-01",
@@ -167,8 +165,6 @@ def test_a_shipped_config_loads_and_names_its_graph(path):
 
 
 def test_the_reference_lists_exactly_the_schemas_keys():
-    rows = re.findall(
-        r"^\| (`[\w.]+`(?:, `[\w.]+`)*) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE
-    )
+    rows = re.findall(r"^\| (`[\w.]+`(?:, `[\w.]+`)*) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
     documented = set(re.findall(r"[\w.]+", " ".join(rows)))
     assert documented == (set(schema_keys(Config)) - {"data", "model", "train", "parallel"}) | {"version"}

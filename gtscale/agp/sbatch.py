@@ -20,10 +20,8 @@ def sbatch_script(
     # Slurm gives every node the same share.
     local = max(count for count in range(1, ranks_per_host + 1) if ranks % count == 0)
     words = [shlex.quote(override) for override in overrides]
-    if config is None:
-        job = ['"$@"', *words]
-    else:
-        job = [shlex.quote(os.path.join(os.curdir, config)), *words, '"$@"']  # noqa: PTH118 (keeps the "./")
+    path = '"$@"' if config is None else shlex.quote(os.path.join(os.curdir, config))  # noqa: PTH118 (keeps "./")
+    job = [path, *words] + ([] if config is None else ['"$@"'])
     filled = {
         "#SBATCH --nodes": f"{ranks // local}",
         "#SBATCH --gpus-per-node": f"{local}" if gpus else None,

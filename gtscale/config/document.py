@@ -116,9 +116,7 @@ class Document:
                 raise UserError(f"{place(name)}: a key must be a plain name. Check the brackets.")
             if (earlier := first.setdefault(name.value, name)) is not name:
                 also = "" if override else f" (first on line {earlier.start_mark.line + 1})"
-                raise UserError(
-                    f"{place(name)}: {'.'.join((*key, name.value))} is given twice{also}. Keep one."
-                )
+                raise UserError(f"{place(name)}: {'.'.join((*key, name.value))} is given twice{also}. Keep one.")
 
         flat = yaml.MappingNode(node.tag, list(node.value), node.start_mark)
         _Loader("").flatten_mapping(flat)  # Expands `<<: *anchor`.
@@ -141,6 +139,4 @@ def _syntax(error: yaml.MarkedYAMLError) -> str:
     problem = error.problem
     if error.context and error.context_mark:
         problem = f"{error.context} from line {error.context_mark.line + 1}, {problem}"
-    return (
-        f"line {line}: not valid YAML ({problem}). Check the brackets, quotes and indentation (spaces only)."
-    )
+    return f"line {line}: not valid YAML ({problem}). Check the brackets, quotes and indentation (spaces only)."

@@ -49,18 +49,14 @@ def _from_table(path: Path, dataset: Dataset, ranks: int) -> Array:
     table = Table(TableFile(path=path), _KEY, _ID_NAMES + _RANK_NAMES)
     if table.columns[-1].lstrip("-").replace(".", "").isdigit():  # A rank, not a column's name.
         table = Table(TableFile(path=path, header=False), _KEY, ())
-    rank, id_ = (
-        next((table.column(n, "") for n in names if table.has(n)), None) for names in (_RANK_NAMES, _ID_NAMES)
-    )
+    rank, id_ = (next((table.column(n, "") for n in names if table.has(n)), None) for names in (_RANK_NAMES, _ID_NAMES))
     if len(table.columns) > 2 and not (rank and id_):
         raise UserError(f"{path} has the columns {listing(table.columns)}. Name two of them id and rank.")
     rank = rank or next((name for name in reversed(table.columns) if name != id_), table.columns[-1])
     id_ = id_ or next((name for name in table.columns if name != rank), None)
 
     batches = list(table.batches([rank, id_] if id_ else [rank]))
-    owners = np.concatenate(
-        [np.zeros(0), *(batch.numbers({rank: 1}, "Correct it")[0][:, 0] for batch in batches)]
-    )
+    owners = np.concatenate([np.zeros(0), *(batch.numbers({rank: 1}, "Correct it")[0][:, 0] for batch in batches)])
     if (position := _first_wrong(owners, ranks)) is not None:
         batch, row = find(batches, position)
         raise batch.error(rank, row, _not_a_rank(ranks))

@@ -65,9 +65,7 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> di
     meaning = {"task": chosen.task, "classes": chosen.classes, "targets": chosen.targets}
     return {
         **meaning,
-        "fingerprint": hashlib.sha256(json.dumps(meaning).encode() + checksums.record(folder)).hexdigest()[
-            :32
-        ],
+        "fingerprint": hashlib.sha256(json.dumps(meaning).encode() + checksums.record(folder)).hexdigest()[:32],
         "first_id": source.ids if isinstance(source.ids, int) else None,
         "warnings": warnings,
         "report": {

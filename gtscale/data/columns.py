@@ -61,17 +61,13 @@ class Columns:
         values, columns, self.rows = matrix.data, matrix.indices, matrix.shape[0]
         if np.isinf(values).any():
             at = int(np.isinf(values).argmax())
-            raise self._too_large(
-                int(np.searchsorted(matrix.indptr, at, "right")) - 1, columns[at], values[at]
-            )
+            raise self._too_large(int(np.searchsorted(matrix.indptr, at, "right")) - 1, columns[at], values[at])
         gaps = np.isnan(values)
         self._present = self.rows - np.bincount(columns[gaps], minlength=self.width)
         values, columns = values[~gaps], columns[~gaps]
         self._mean = np.bincount(columns, values, self.width) / np.maximum(self._present, 1)
         zeros = self._present - np.bincount(columns, minlength=self.width)
-        self._squares = (
-            np.bincount(columns, (values - self._mean[columns]) ** 2, self.width) + zeros * self._mean**2
-        )
+        self._squares = np.bincount(columns, (values - self._mean[columns]) ** 2, self.width) + zeros * self._mean**2
         self._largest, self.nonzeros = float(np.abs(values).max(initial=0)), matrix.nnz
 
     def clean(self, values: Array) -> Array:
@@ -88,9 +84,7 @@ class Columns:
     def warnings(self) -> list[str]:
         found = []
         if self.missing:
-            found.append(
-                f"{count(self.missing, f'missing {self._kind} feature value')}: filled with column means."
-            )
+            found.append(f"{count(self.missing, f'missing {self._kind} feature value')}: filled with column means.")
         if self._largest > _LARGE and not self._standardize:
             found.append(
                 f"The {self._kind} features reach {self._largest:.3g}, which hinders training. "

@@ -24,9 +24,7 @@ if TYPE_CHECKING:
 _BLOCK = 1 << 20
 
 
-def fetch(
-    entry: NamedSet, folder: Path, archive: Path | None, config: DataConfig, done: Callable[[], bool]
-) -> None:
+def fetch(entry: NamedSet, folder: Path, archive: Path | None, config: DataConfig, done: Callable[[], bool]) -> None:
     """Put the set in `folder`, from the user's own `archive` if there is one, unless it is `done` by then."""
     site = (config.mirror or entry.site).rstrip("/")
 

@@ -106,9 +106,7 @@ class _Runs:
             if parts := {
                 run: slice(*at[piece : piece + 2]) for run, at in enumerate(cuts) if at[piece] < at[piece + 1]
             }:
-                yield _sorted(
-                    self._gather("keys", parts), self._gather("features", parts) if self._width else None
-                )
+                yield _sorted(self._gather("keys", parts), self._gather("features", parts) if self._width else None)
 
     def _gather(self, kind: str, parts: dict[int, slice]) -> Array:
         # Copies, so that one run is open at a time: there may be more runs than a process may open files.

@@ -78,17 +78,13 @@ def _mean_of_incoming(folder: Path, where: str) -> Array:
     for span in spans(edges, width):
         targets = np.searchsorted(offsets, np.arange(span.start, span.stop), side="right") - 1
         firsts = np.flatnonzero(np.diff(targets, prepend=-1))
-        sums[targets[firsts]] += np.add.reduceat(
-            mapped(folder / "edge_features.npy")[span], firsts, dtype=np.float64
-        )
+        sums[targets[firsts]] += np.add.reduceat(mapped(folder / "edge_features.npy")[span], firsts, dtype=np.float64)
     sums /= np.maximum(np.diff(offsets), 1)[:, None]
     return sums
 
 
 def _write_sparse(matrix: sparse.csr_array, columns: Columns, folder: Path) -> None:
-    index = (
-        np.int32 if matrix.nnz < 2**31 else np.int64
-    )  # One type for both, or SciPy copies them on opening.
+    index = np.int32 if matrix.nnz < 2**31 else np.int64  # One type for both, or SciPy copies them on opening.
     np.save(folder / "feature_offsets.npy", matrix.indptr.astype(index))
     np.save(folder / "feature_columns.npy", matrix.indices.astype(index))
     np.save(folder / "feature_values.npy", columns.clean_sparse(matrix).astype(np.float32))

@@ -37,11 +37,7 @@ class Labels:
 def from_array(values: Array, nodes: int, task: str, unlabelled: tuple[str, ...], where: str) -> Labels:
     """Labels as PyG and OGB hold them: NaN, and negative numbers beside class 0, are unlabelled."""
     if values.dtype.kind in "US" and values.shape in ((nodes,), (nodes, 1)):
-        text = (
-            np.char.decode(values.ravel(), errors="backslashreplace")
-            if values.dtype.kind == "S"
-            else values.ravel()
-        )
+        text = np.char.decode(values.ravel(), errors="backslashreplace") if values.dtype.kind == "S" else values.ravel()
         known = ~np.isin(text, ["", *unlabelled])
         classes, codes = np.unique(text[known], return_inverse=True)
         column = np.full(nodes, np.nan)
@@ -53,17 +49,13 @@ def from_array(values: Array, nodes: int, task: str, unlabelled: tuple[str, ...]
         try:
             numbers[numbers == float(mark)] = np.nan
         except ValueError:
-            raise UserError(
-                f"data.unlabelled holds {mark!r}, but {where} holds numbers. Give a number."
-            ) from None
+            raise UserError(f"data.unlabelled holds {mark!r}, but {where} holds numbers. Give a number.") from None
     if task != "regression" and _whole(numbers) and (numbers == 0).any():
         negatives = np.unique(numbers[numbers < 0])
         if len(negatives) == 1:  # One marker, such as -1 or -100. Several are values.
             numbers[numbers < 0] = np.nan
     width = numbers.shape[1]
-    labels = from_numbers(
-        numbers, ["label"] if width == 1 else [f"label_{k}" for k in range(width)], task, where
-    )
+    labels = from_numbers(numbers, ["label"] if width == 1 else [f"label_{k}" for k in range(width)], task, where)
     if values.dtype.kind == "b" and labels.classes:
         return Labels(labels.task, labels.values, labels.targets, ["False", "True"])
     return labels
@@ -85,9 +77,7 @@ def from_numbers(numbers: Array, targets: list[str], task: str, where: str) -> L
         distinct, codes = np.unique(numbers[known, 0], return_inverse=True)
         column = np.full(len(numbers), np.nan)
         column[known] = codes
-        classes = [
-            np.format_float_positional(value, trim="-") for value in distinct[: limits.MAX_CLASSES + 1]
-        ]
+        classes = [np.format_float_positional(value, trim="-") for value in distinct[: limits.MAX_CLASSES + 1]]
         return from_classes(column, classes, targets[0], task, where)
 
     wrong = np.abs(numbers) > np.finfo(np.float32).max if task == "regression" else ~_flags(numbers)
@@ -156,9 +146,7 @@ def random(nodes: int, task: str) -> Labels:
         flags = generator.integers(2, size=(nodes, _RANDOM_OUTPUTS), dtype=np.uint8)
         return Labels("multilabel", flags.astype(np.float32), [f"label_{k}" for k in range(_RANDOM_OUTPUTS)])
     classes = 2 if task == "binary" else _RANDOM_OUTPUTS
-    return from_classes(
-        generator.integers(classes, size=nodes), list(map(str, range(classes))), "label", task, ""
-    )
+    return from_classes(generator.integers(classes, size=nodes), list(map(str, range(classes))), "label", task, "")
 
 
 def _whole(numbers: Array) -> bool:

@@ -64,10 +64,7 @@ def on_disk(config: DataConfig) -> bool:
     if config.name == "synthetic":
         return True
     if config.name is not None:
-        return (
-            _under_root(config.name, config.root) is not None
-            or _archive(config.name, config.root) is not None
-        )
+        return _under_root(config.name, config.root) is not None or _archive(config.name, config.root) is not None
     tables = [table.path for table in (config.edges, config.nodes) if table is not None]
     return all(path.exists() for path in ([config.path] if config.path else tables))
 
@@ -165,9 +162,7 @@ def _recognise(path: Path, name: str = "") -> Found | None:
     if name.replace("-", "_") in graphs or name in graphs:
         return graphs.get(name) or graphs[name.replace("-", "_")]
     if len(graphs) > 1:
-        raise UserError(
-            f"{path} holds several graphs ({listing(list(graphs))}). Set data.path to one file or folder."
-        )
+        raise UserError(f"{path} holds several graphs ({listing(list(graphs))}). Set data.path to one file or folder.")
     return next(iter(graphs.values()), None) or _recognise(path / "raw", name)
 
 
@@ -187,9 +182,7 @@ def _archive(name: str, root: Path) -> Path | None:
     """A named set's zip file, if the user has put it in place."""
     if (entry := named_set(name)) is None or not entry.files[0].endswith(".zip"):
         return None
-    return next(
-        filter(Path.is_file, (folder / entry.files[0] for folder in [*_folders(name, root), root])), None
-    )
+    return next(filter(Path.is_file, (folder / entry.files[0] for folder in [*_folders(name, root), root])), None)
 
 
 def _unknown_name(name: str, root: Path) -> UserError:
@@ -202,9 +195,7 @@ def _unknown_name(name: str, root: Path) -> UserError:
 
 
 def _absent(path: Path, key: str) -> UserError:
-    return UserError(
-        f"{key}: {path} does not exist. Correct the path; a relative one starts at {Path.cwd()}."
-    )
+    return UserError(f"{key}: {path} does not exist. Correct the path; a relative one starts at {Path.cwd()}.")
 
 
 def _suffix(path: Path) -> str:

@@ -55,8 +55,7 @@ class Report:
             if self.edge_features
             else "none",
             "labels": f"{self.labels}; {self.labelled:,} labelled, {self.nodes - self.labelled:,} unlabelled",
-            "split": f"{train:,} train, {val:,} val, {test:,} test "
-            f"({self.split}; {self.overlapping:,} overlapping)",
+            "split": f"{train:,} train, {val:,} val, {test:,} test ({self.split}; {self.overlapping:,} overlapping)",
             "store": self.store,
         }
         return "\n".join(f"{key:<15}{text}" for key, text in rows.items())

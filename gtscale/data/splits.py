@@ -12,15 +12,11 @@ TRAIN, VAL, TEST = FLAGS = (1, 2, 4)
 
 def from_masks(masks: Sequence[Array]) -> NDArray[np.uint8]:
     """Train, val and test masks, whose shapes broadcast to `[splits, nodes]`."""
-    train, val, test = (
-        np.where(mask, np.uint8(flag), np.uint8(0)) for mask, flag in zip(masks, FLAGS, strict=True)
-    )
+    train, val, test = (np.where(mask, np.uint8(flag), np.uint8(0)) for mask, flag in zip(masks, FLAGS, strict=True))
     return np.atleast_2d(train | val | test)
 
 
-def draw(
-    lots: NDArray[np.uint64], eligible: NDArray[np.bool_], fractions: Sequence[float], seed: int
-) -> Array:
+def draw(lots: NDArray[np.uint64], eligible: NDArray[np.bool_], fractions: Sequence[float], seed: int) -> Array:
     """A random split of the `eligible` nodes.
 
     A node's place in the draw is a hash of the seed and its own lot, which comes from its id, so the split

@@ -76,9 +76,7 @@ def _prepare(origin: Origin, config: DataConfig, folder: Path, recipe: str) -> S
             raise OSError("what was written cannot be read back")
     except OSError as error:
         if error.filename in map(str, origin.files):
-            raise UserError(
-                f"Cannot read {error.filename}: {error.strerror}. Check its permissions."
-            ) from None
+            raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
         raise UserError(
             f"Cannot prepare {origin.name} in {folder.parent}: {error}. "
             "Set data.store to a writable folder with enough room."
@@ -144,9 +142,7 @@ def _assemble(
 
     warnings = list(facts["warnings"])
     if overlapping:
-        warnings.append(
-            f"{count(overlapping, 'node')} in more than one of train, val and test: scores will flatter."
-        )
+        warnings.append(f"{count(overlapping, 'node')} in more than one of train, val and test: scores will flatter.")
     if left_out := int(np.count_nonzero((flags != 0) & ~labelled)):
         warnings.append(f"{count(left_out, 'node')} in the split but without a label: left out of it.")
 
@@ -194,9 +190,6 @@ def _chosen_split(arrays: dict[str, Array], origin: Origin, config: DataConfig) 
     if config.split >= len(given):
         choices = "0" if len(given) == 1 else f"a number from 0 to {len(given) - 1}"
         raise UserError(
-            f"data.split is {config.split}, but {origin.path} has {count(len(given), 'split')}. "
-            f"Set it to {choices}."
+            f"data.split is {config.split}, but {origin.path} has {count(len(given), 'split')}. Set it to {choices}."
         )
-    return given[config.split], "given" if len(
-        given
-    ) == 1 else f"number {config.split} of the {len(given)} given"
+    return given[config.split], "given" if len(given) == 1 else f"number {config.split} of the {len(given)} given"

@@ -82,9 +82,7 @@ class TransformerConv(Keyed):
         edge_query = edge_weight = None
         if self.lin_edge is not None and edge_attr is not None:
             edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
-            edge_weight = weight_of(self.lin_edge, edge_attr).unflatten(
-                0, shape
-            )  # [heads, channels, features]
+            edge_weight = weight_of(self.lin_edge, edge_attr).unflatten(0, shape)  # [heads, channels, features]
             edge_query = torch.einsum("nhc,hcf->nhf", q, edge_weight)
 
         out, edge_sums = ops.attend(

@@ -31,9 +31,7 @@ class Display:
             return
         if self._bar is None:
             text = TextColumn("{task.description}", markup=False)
-            self._bar = Progress(
-                BarColumn(), MofNCompleteColumn(), text, TimeRemainingColumn(), refresh_per_second=2
-            )
+            self._bar = Progress(BarColumn(), MofNCompleteColumn(), text, TimeRemainingColumn(), refresh_per_second=2)
             self._bar.add_task("", total=epochs, completed=record["epoch"])
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], completed=record["epoch"], description=status + self._scores)

@@ -99,9 +99,7 @@ def task_of(dataset: Dataset, device: torch.device) -> Task:
         return Multiclass() if dataset.task == "multiclass" else Binary()
     known = np.ma.masked_invalid(dataset.labels[dataset.train].astype(np.float64))
     mean, spread = known.mean(0).filled(0), known.std(0).filled(0)
-    return Regression(
-        *(torch.tensor(x, dtype=torch.float32, device=device) for x in (mean, spread + (spread == 0)))
-    )
+    return Regression(*(torch.tensor(x, dtype=torch.float32, device=device) for x in (mean, spread + (spread == 0))))
 
 
 def roc_auc(scores: Tensor, labels: Tensor) -> float:

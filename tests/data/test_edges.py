@@ -9,12 +9,8 @@ from tests.data.helpers import dataset, edge_list, named_edges, write, write_npz
 
 
 @settings(max_examples=40)
-@given(
-    st.integers(1, 30), st.integers(0, 200), st.booleans(), st.booleans(), st.integers(0, 2), st.integers(0)
-)
-def test_any_edges_match_plain_python(
-    tmp_path_factory, small_chunks, nodes, count, undirected, hub, width, seed
-):
+@given(st.integers(1, 30), st.integers(0, 200), st.booleans(), st.booleans(), st.integers(0, 2), st.integers(0))
+def test_any_edges_match_plain_python(tmp_path_factory, small_chunks, nodes, count, undirected, hub, width, seed):
     random = np.random.default_rng(seed)
     edges, features = random.integers(nodes, size=(count, 2)), random.random((count, width), np.float32)
     if hub:  # One row longer than a chunk.
@@ -47,9 +43,7 @@ def test_doubled_loops_follow_one_rule_with_counts(tmp_path):
     path = write(tmp_path / "e.csv", "source,target\na,a\na,b\na,b\nb,a\n")
     merged, kept = dataset(path=path, undirected=True), dataset(path=path)
     assert named_edges(merged) == [("a", "a"), ("a", "b"), ("b", "a")]
-    assert "3 (undirected: 4 given, 1 duplicate merged, 0 reverse edges added; 1 self-loop)" in str(
-        merged.report
-    )
+    assert "3 (undirected: 4 given, 1 duplicate merged, 0 reverse edges added; 1 self-loop)" in str(merged.report)
     assert named_edges(kept) == [("a", "a"), ("a", "b"), ("a", "b"), ("b", "a")]
     assert "4 (directed as given, 1 duplicate kept; 1 self-loop)" in str(kept.report)
 

@@ -18,11 +18,7 @@ def with_features(tmp_path, x, **keys):
 @pytest.mark.parametrize(("nonzeros", "is_sparse"), [(0, True), (20, True), (21, False), (200, False)])
 def test_the_share_of_zeros_picks_the_storage(tmp_path, monkeypatch, nonzeros, is_sparse):
     monkeypatch.setattr(dataset_module, "SPARSE_ZEROS", 0.9)
-    x = (
-        np.random.default_rng(0)
-        .permutation(np.arange(1.0, 201) * (np.arange(200) < nonzeros))
-        .reshape(20, 10)
-    )
+    x = np.random.default_rng(0).permutation(np.arange(1.0, 201) * (np.arange(200) < nonzeros)).reshape(20, 10)
     from_sparse = save_pyg(
         Data(x=torch.tensor(x).to_sparse(), edge_index=torch.tensor([[0, 1], [1, 0]])), tmp_path / "s"
     )
@@ -37,9 +33,7 @@ def test_the_share_of_zeros_picks_the_storage(tmp_path, monkeypatch, nonzeros, i
 
 def test_standardising_survives_a_large_mean_a_constant_column_and_gaps(tmp_path):
     random = np.random.default_rng(0)
-    x = np.stack(
-        [1e6 + random.standard_normal(90), np.full(90, 0.1), random.random(90), np.full(90, np.nan)], 1
-    )
+    x = np.stack([1e6 + random.standard_normal(90), np.full(90, 0.1), random.random(90), np.full(90, np.nan)], 1)
     x = x.astype(np.float32).astype(np.float64)
     x[::7, 2] = np.nan
     data = with_features(tmp_path, x, standardize=True)
@@ -58,9 +52,7 @@ def test_sparse_features_are_scaled_but_not_centred(tmp_path):
 
 
 def test_missing_values_get_their_columns_mean_and_a_warning(tmp_path):
-    path = write_npz(
-        tmp_path / "g.npz", edges=[[0, 1], [1, 2], [2, 0]], x=[1, np.nan, 3], edge_attr=[10, 30, np.nan]
-    )
+    path = write_npz(tmp_path / "g.npz", edges=[[0, 1], [1, 2], [2, 0]], x=[1, np.nan, 3], edge_attr=[10, 30, np.nan])
     data = dataset(path=path, undirected=False)
     assert data.features.ravel().tolist() == [1, 2, 3]
     assert data.edge_features.ravel().tolist() == [20, 10, 30]
@@ -92,9 +84,7 @@ def test_featureless_nodes(tmp_path, kind, expected):
 
 
 def test_features_from_edges_need_edge_features(tmp_path):
-    assert "no edge features" in refusal(
-        path=write_npz(tmp_path / "g.npz", edges=[[0, 1]]), featureless="edges"
-    )
+    assert "no edge features" in refusal(path=write_npz(tmp_path / "g.npz", edges=[[0, 1]]), featureless="edges")
 
 
 def test_limits_are_refused_before_anything_is_allocated(tmp_path):

@@ -156,9 +156,7 @@ def test_matrix_values_that_differ_are_an_edge_feature(tmp_path, layout):
 
 
 def test_metis_weights_comments_and_ids(tmp_path):
-    text = (
-        "% a path and a loner\r\n4 2 011 2\r\n5 6 2 9\r\n% between\r\n7 8 1 9 3 4\r\n1 2 2 4\r\n3 3\r\n\r\n"
-    )
+    text = "% a path and a loner\r\n4 2 011 2\r\n5 6 2 9\r\n% between\r\n7 8 1 9 3 4\r\n1 2 2 4\r\n3 3\r\n\r\n"
     data = dataset(path=write(tmp_path / "g.graph", text))
     assert edge_list(data) == [(0, 1), (1, 0), (1, 2), (2, 1)]
     assert data.features.tolist() == [[5, 6], [7, 8], [1, 2], [3, 3]]
@@ -206,9 +204,7 @@ def test_files_that_are_not_graphs(tmp_path):
     assert "cannot tell what graph" in refusal(path=write(tmp_path / "c.pt", "?"))
     assert "several graphs ('a', 'b')" in refusal(path=tmp_path)
     assert "does not exist" in refusal(path=tmp_path / "absent.npz")
-    assert "square" in refusal(
-        path=saved(sparse.save_npz, tmp_path / "d.npz", sparse.csr_array(np.ones((2, 3))))
-    )
+    assert "square" in refusal(path=saved(sparse.save_npz, tmp_path / "d.npz", sparse.csr_array(np.ones((2, 3)))))
 
 
 def test_a_pyg_graph_arrives_whole_and_can_be_replaced(tmp_path):

@@ -91,9 +91,7 @@ def test_a_graph_without_labels_has_no_training_nodes(tmp_path):
     assert not (data.train | data.val | data.test).any()
 
 
-@pytest.mark.parametrize(
-    ("task", "outputs"), [("auto", 8), ("binary", 1), ("multilabel", 8), ("regression", 1)]
-)
+@pytest.mark.parametrize(("task", "outputs"), [("auto", 8), ("binary", 1), ("multilabel", 8), ("regression", 1)])
 def test_random_labels_make_it_trainable(tmp_path, task, outputs):
     keys = {"path": write_npz(tmp_path / "g.npz", edges=[[0, 99]]), "labels": "random", "task": task}
     data = dataset(**keys)

@@ -19,9 +19,7 @@ def pairs(edge_index):
 @pytest.mark.parametrize("name", ["cora", "citeseer", "tolokers", "minesweeper"])
 def test_known_sizes_are_the_real_ones(real_data, name):
     data = dataset(name=name, root=real_data / "graphs")
-    assert known_size(name) == GraphSize(
-        data.num_nodes, data.num_edges, data.features.shape[1], 0, data.num_outputs
-    )
+    assert known_size(name) == GraphSize(data.num_nodes, data.num_edges, data.features.shape[1], 0, data.num_outputs)
     assert not data.warnings
 
 

@@ -71,9 +71,7 @@ def test_three_digits_after_a_mark_are_not_guessed(tmp_path, cell, point, comma)
     assert f"row 3, column 'net score': '{cell}'" in message and "data.nodes.decimal" in message
     assert dataset(**keys(tmp_path, text, decimal=".")).features[1, 0] == point
     assert dataset(**keys(tmp_path, text, decimal=",")).features[1, 0] == comma
-    assert (
-        dataset(**keys(tmp_path, text.replace(";1;", ";0,5;"))).features[1, 0] == comma
-    )  # Proved next door.
+    assert dataset(**keys(tmp_path, text.replace(";1;", ";0,5;"))).features[1, 0] == comma  # Proved next door.
 
 
 def test_two_decimal_marks_in_one_file_are_refused(tmp_path):

@@ -47,9 +47,7 @@ def test_one_rank_searches_and_all_map_the_result(graph, searches, method):
     assert [plain(partition) for partition in found] == [afresh(graph, 4, method, 1)] * 4
     assert not any(partition.order.flags.writeable for partition in found)
     for ranks, head_groups in [(4, 2), (3, 1), (4, 1)]:
-        assert plain(partition_of(graph, parallel, ranks, head_groups)) == afresh(
-            graph, ranks, method, head_groups
-        )
+        assert plain(partition_of(graph, parallel, ranks, head_groups)) == afresh(graph, ranks, method, head_groups)
     assert searches == [(4, method, 1), (4, method, 2), (3, method, 1)]
 
 

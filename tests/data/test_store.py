@@ -44,9 +44,7 @@ def start_preparer(graph):
 
     def start():
         command = [sys.executable, "-c", PREPARER, graph["path"], graph["store"]]
-        started.append(
-            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT)
-        )
+        started.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=ROOT))
         return started[-1]
 
     yield start
@@ -138,21 +136,15 @@ def test_the_fingerprint_follows_the_content_alone(graph, tmp_path):
     assert dataset(path=shutil.copy(graph["path"], tmp_path / "copy.npz")).fingerprint == first
     arrays = dict(np.load(graph["path"]))
     changes = [{"edges": [[0, 1], [2, 1]]}, {"x": np.full((3, 2), 2)}, {"y": [0, 1, 1]}, {"y": [3, 4, 3]}]
-    others = {
-        dataset(path=write_npz(tmp_path / "other.npz", **arrays | change)).fingerprint for change in changes
-    }
+    others = {dataset(path=write_npz(tmp_path / "other.npz", **arrays | change)).fingerprint for change in changes}
     assert len(others | {first}) == 5
 
 
 @pytest.mark.parametrize("x", [np.ones((200, 2)), np.eye(200)], ids=["dense", "sparse"])
 def test_the_large_arrays_are_shared_read_only_maps(tmp_path, x):
-    data = dataset(
-        path=write_npz(tmp_path / "g.npz", edges=[[0, 1]], x=x, y=x[0, :1].repeat(200) / 2, edge_attr=[1])
-    )
+    data = dataset(path=write_npz(tmp_path / "g.npz", edges=[[0, 1]], x=x, y=x[0, :1].repeat(200) / 2, edge_attr=[1]))
     features = data.features
-    parts = (
-        [features] if isinstance(features, np.ndarray) else [features.data, features.indices, features.indptr]
-    )
+    parts = [features] if isinstance(features, np.ndarray) else [features.data, features.indices, features.indptr]
     for array in (data.offsets, data.sources, data.edge_features, data.labels, *parts):
         assert not array.flags.writeable
         while isinstance(array, np.ndarray):

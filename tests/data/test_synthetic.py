@@ -7,9 +7,7 @@ from tests.data.helpers import dataset
 
 def explained(inputs, data):
     """The share of the test labels' variance that a linear fit on the training nodes explains."""
-    wanted = (
-        np.eye(data.num_outputs)[data.labels[:, 0].astype(int)] if data.task == "multiclass" else data.labels
-    )
+    wanted = np.eye(data.num_outputs)[data.labels[:, 0].astype(int)] if data.task == "multiclass" else data.labels
     inputs = np.column_stack((inputs, np.ones(len(inputs))))
     weights = np.linalg.lstsq(inputs[data.train], wanted[data.train], rcond=None)[0]
     return 1 - np.mean((inputs @ weights - wanted)[data.test] ** 2) / wanted[data.test].var(axis=0).mean()
@@ -36,9 +34,7 @@ def test_size_and_seed(tmp_path, small_chunks):
 
 @pytest.mark.parametrize("skew", [0, 0.4, 0.8])
 def test_degrees_follow_the_power_law_with_shuffled_ids(skew):
-    degrees = np.diff(
-        dataset(name="synthetic", synthetic={"nodes": 1000, "degree": 200, "skew": skew}).offsets
-    )
+    degrees = np.diff(dataset(name="synthetic", synthetic={"nodes": 1000, "degree": 200, "skew": skew}).offsets)
     ranks = np.arange(10, 500)
     slope = np.polyfit(np.log(ranks), np.log(np.sort(degrees)[::-1][ranks]), 1)[0]
     assert slope == pytest.approx(-skew, abs=0.06)

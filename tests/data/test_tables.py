@@ -63,9 +63,7 @@ def load_frames(folder, edges, nodes, suffix=".csv", **node_keys):
 
 def weights_by_ids(data):
     ids, targets = data.ids().to_pylist(), np.repeat(np.arange(data.num_nodes), np.diff(data.offsets))
-    return {
-        (ids[a], ids[b]): w for a, b, w in zip(data.sources, targets, data.edge_features[:, 0], strict=True)
-    }
+    return {(ids[a], ids[b]): w for a, b, w in zip(data.sources, targets, data.edge_features[:, 0], strict=True)}
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv.gz", ".parquet", ""])
@@ -136,10 +134,7 @@ def test_an_unknown_id_is_refused_with_file_and_row(tmp_path, unknown):
         "98,3",
     ]
     message = refusal(**tables(tmp_path, "\n".join(lines)))
-    assert (
-        f"e.csv, row {len(lines) - 1}, column 'target': '{unknown}' is not an id in {tmp_path}/n.csv"
-        in message
-    )
+    assert f"e.csv, row {len(lines) - 1}, column 'target': '{unknown}' is not an id in {tmp_path}/n.csv" in message
 
 
 @pytest.mark.parametrize(
@@ -193,9 +188,7 @@ def test_parquet_types(tmp_path):
     assert named_edges(data) == [("1000000000000000", "3")]
     assert data.features.tolist() == [[2, 2, 1, 2, 1], [1, 2, 3, 4, 0.5], [3, 2, 5, 6, 0]]
     np.testing.assert_array_equal(data.labels[:, 0], [1, np.nan, 0])
-    assert "'when' holds timestamp" in refusal(
-        edges=tmp_path / "e.parquet", nodes=keys | {"features": "when"}
-    )
+    assert "'when' holds timestamp" in refusal(edges=tmp_path / "e.parquet", nodes=keys | {"features": "when"})
 
 
 def test_patterns_lists_and_several_labels_and_splits(tmp_path):
@@ -215,9 +208,7 @@ def test_unused_columns_are_named_when_no_feature_is(tmp_path):
 
 @pytest.mark.parametrize("text", ["# A graph\n# Nodes: 2\n1\t2\n", "% comment\n1 2 0.5\n", "1,2"])
 def test_an_edge_list_without_a_header(tmp_path, text):
-    assert named_edges(dataset(edges={"path": write(tmp_path / "e.txt", text), "header": False})) == [
-        ("1", "2")
-    ]
+    assert named_edges(dataset(edges={"path": write(tmp_path / "e.txt", text), "header": False})) == [("1", "2")]
 
 
 @pytest.mark.parametrize(

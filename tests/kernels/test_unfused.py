@@ -29,9 +29,7 @@ def test_each_operator_matches_fp64(backend, sources, targets, edges, hub, heads
     scores = randn(edge_index.shape[1], heads, seed=2, dtype=dtype)
 
     results = [
-        oracle.check(
-            lambda *x: gtscale.sddmm(*x, graph), lambda *x: oracle.sddmm(*x, edge_index), [q, k], backend
-        ),
+        oracle.check(lambda *x: gtscale.sddmm(*x, graph), lambda *x: oracle.sddmm(*x, edge_index), [q, k], backend),
         oracle.check(
             lambda s: gtscale.edge_softmax(s, graph),
             lambda s: oracle.edge_softmax(s, edge_index, targets),
@@ -52,9 +50,7 @@ def test_fp32_weights_beside_bf16_values(backend):
     edge_index = random_edges(20, 20, 150)
     graph = gtscale.Graph.from_edge_index(edge_index, 20).to(backend)
     inputs = [randn(150, 8), randn(20, 8, 16, dtype=torch.bfloat16)]
-    oracle.check(
-        lambda *x: gtscale.spmm(*x, graph), lambda *x: oracle.spmm(*x, edge_index, 20), inputs, backend
-    )
+    oracle.check(lambda *x: gtscale.spmm(*x, graph), lambda *x: oracle.spmm(*x, edge_index, 20), inputs, backend)
 
 
 @pytest.mark.parametrize("width", [1, 200])
@@ -67,9 +63,7 @@ def test_sums_without_weights(backend, width):
 
 def test_softmax_of_extreme_scores(backend):
     graph = gtscale.Graph.from_edge_index(torch.tensor([[0] * 6, [0, 0, 1, 1, 2, 2]]), 4).to(backend)
-    scores = torch.tensor(
-        [[1000.0], [999], [-torch.inf], [-1e38], [-torch.inf], [-torch.inf]], device=backend
-    )
+    scores = torch.tensor([[1000.0], [999], [-torch.inf], [-1e38], [-torch.inf], [-torch.inf]], device=backend)
     weights = gtscale.edge_softmax(scores.requires_grad_(), graph)
     assert weights.flatten().tolist() == pytest.approx([0.731059, 0.268941, 0, 1, 0, 0], abs=1e-6)
     (grad,) = torch.autograd.grad(weights[::2].sum(), scores)

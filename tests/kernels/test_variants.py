@@ -84,9 +84,7 @@ def test_unfused_variants_match_fp64(case):
     run(torch.device("cpu"), fused=False, **CASES[case])
 
 
-@pytest.mark.parametrize(
-    ("channels", "dtype"), [(128, torch.float32), (1, torch.bfloat16), (37, torch.float16)]
-)
+@pytest.mark.parametrize(("channels", "dtype"), [(128, torch.float32), (1, torch.bfloat16), (37, torch.float16)])
 def test_dropout_follows_the_hash(backend, channels, dtype):
     x, ids = randn(50, channels, dtype=dtype), torch.arange(50) * 3 + 2**32 - 70
     kept = hashing.keep(KEY, ids, range(5, 5 + channels), 0.4)
@@ -104,6 +102,4 @@ def test_masks_have_the_rate_and_no_pattern():
     a = signs(1)
     for product in (a, a * signs(2), a * signs(1 + 2**32), a[1:] * a[:-1], a[:, 1:] * a[:, :-1]):
         assert abs(product.mean()) < 4 / product.numel() ** 0.5
-    assert hashing.keep(1, torch.arange(4000), range(128), 0.2).double().mean() == pytest.approx(
-        0.8, abs=3e-3
-    )
+    assert hashing.keep(1, torch.arange(4000), range(128), 0.2).double().mean() == pytest.approx(0.8, abs=3e-3)

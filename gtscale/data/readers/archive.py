@@ -25,9 +25,7 @@ class Archive(Mapping[str, Array]):
 
     def __getitem__(self, name: str) -> Array:
         if name not in self._names:
-            raise UserError(
-                f"{self.path} has no array {name!r}, only {listing(self._names)}. Save it with that array."
-            )
+            raise UserError(f"{self.path} has no array {name!r}, only {listing(self._names)}. Save it with that array.")
         if name not in self._unpacked:
             with self._open() as archive, NamedTemporaryFile(dir=self._scratch) as copy:
                 with archive.open(f"{name}.npy") as member:
@@ -56,6 +54,4 @@ class Archive(Mapping[str, Array]):
             with zipfile.ZipFile(self.path) as archive:
                 yield archive
         except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise UserError(
-                f"{self.path} is not a whole .npz file ({error}). Save or download it again."
-            ) from None
+            raise UserError(f"{self.path} is not a whole .npz file ({error}). Save or download it again.") from None

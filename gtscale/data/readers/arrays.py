@@ -67,9 +67,7 @@ def from_arrays(
             for part in ("train", "val", "test")
         ]
         if len({len(mask) for mask in masks} - {1}) > 1:
-            raise UserError(
-                f"{origin.path}: the masks hold different numbers of splits. Save as many of each."
-            )
+            raise UserError(f"{origin.path}: the masks hold different numbers of splits. Save as many of each.")
         source.splits = splits.from_masks(masks)
     if unused := [other for other in arrays if other not in name.values()]:
         source.warnings.append(f"{origin.path}: these arrays are not used: {listing(unused)}.")
@@ -89,9 +87,7 @@ def _ends(edges: Array, by_column: bool, where: str) -> Array:
     return ends
 
 
-def _count_nodes(
-    arrays: Mapping[str, Array], name: dict[str, str], ends: Array, where: dict[str, str]
-) -> int:
+def _count_nodes(arrays: Mapping[str, Array], name: dict[str, str], ends: Array, where: dict[str, str]) -> int:
     if "nodes" in name:
         stated = arrays[name["nodes"]]
         if stated.size != 1 or stated.dtype.kind not in "iu":

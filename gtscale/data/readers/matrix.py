@@ -31,9 +31,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> Source:
         raise
     except (ValueError, OverflowError) as error:
         raise UserError(f"{origin.path} is not a whole Matrix Market file ({error}). Correct it.") from None
-    source = _from_pairs(
-        matrix.row, matrix.col, _weights(matrix.data, origin.path), matrix.shape[0], origin.path
-    )
+    source = _from_pairs(matrix.row, matrix.col, _weights(matrix.data, origin.path), matrix.shape[0], origin.path)
     source.ids = 1
     return source
 
@@ -43,9 +41,7 @@ def from_archive(archive: Archive, weighted: bool = True) -> Source:
     nodes = _side(tuple(archive["shape"].tolist()), path)
     if layout not in ("coo", "csr", "csc"):
         matrix = sparse.load_npz(path).tocoo()
-        return _from_pairs(
-            matrix.row, matrix.col, _weights(matrix.data, path) if weighted else None, nodes, path
-        )
+        return _from_pairs(matrix.row, matrix.col, _weights(matrix.data, path) if weighted else None, nodes, path)
     weights = _weights(archive["data"], path) if weighted else None
     if layout == "coo":
         rows, columns = archive["coords"] if "coords" in archive else (archive["row"], archive["col"])
@@ -53,16 +49,11 @@ def from_archive(archive: Archive, weighted: bool = True) -> Source:
 
     offsets, indices = archive["indptr"], archive["indices"]
     if len(offsets) != nodes + 1 or offsets[0] or offsets[-1] != len(indices) or (np.diff(offsets) < 0).any():
-        raise UserError(
-            f"{path}: 'indptr' does not fit the matrix's shape and entries. Save the matrix again."
-        )
+        raise UserError(f"{path}: 'indptr' does not fit the matrix's shape and entries. Save the matrix again.")
 
     def chunks() -> Iterator[Edges]:
         for span in spans(len(indices)):
-            outer = (
-                np.searchsorted(offsets, np.arange(span.start, span.stop, dtype=offsets.dtype), side="right")
-                - 1
-            )
+            outer = np.searchsorted(offsets, np.arange(span.start, span.stop, dtype=offsets.dtype), side="right") - 1
             inner = node_numbers(indices[span], nodes, f"{path}, array 'indices'", span.start)
             rows, columns = (outer, inner) if layout == "csr" else (inner, outer)
             yield Edges(rows, columns, None if weights is None else weights[span])
@@ -76,9 +67,7 @@ def _from_pairs(rows: Array, columns: Array, weights: Array | None, nodes: int, 
 
 def _side(shape: tuple[int, ...], path: Path) -> int:
     if len(shape) != 2 or shape[0] != shape[1]:
-        raise UserError(
-            f"{path} holds a matrix of shape {list(shape)}. Save a square one: a row and a column a node."
-        )
+        raise UserError(f"{path} holds a matrix of shape {list(shape)}. Save a square one: a row and a column a node.")
     limits.check_nodes(shape[0], str(path))
     return shape[0]
 

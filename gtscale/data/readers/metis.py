@@ -28,9 +28,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> Source:
     number, header = next((line for line in lines if line[1]), (1, []))
     nodes, pairs, code, weights = (*header, *(0, 0, 0, 1)[len(header) :])[:4]
     if not 2 <= len(header) <= 4 or set(str(code)) - {"0", "1"} or code > 111 or weights < 0:
-        raise UserError(
-            f"{path}, line {number}: this is not a METIS header. Write 'nodes edges [format [weights]]'."
-        )
+        raise UserError(f"{path}, line {number}: this is not a METIS header. Write 'nodes edges [format [weights]]'.")
     limits.check_nodes(nodes, str(path))
     has_size, has_weights, edge_width = map(int, f"{code:03}")
     node_width = has_size + has_weights * weights
@@ -102,18 +100,12 @@ def _parse(block: list[Line], first_node: int, features: Array, edge_width: int,
     step = 1 + edge_width
     for number, values in block:
         if len(values) < node_width or (len(values) - node_width) % step:
-            raise UserError(
-                f"{path}, line {number}: a weight that the header's format promises is missing. Add it."
-            )
+            raise UserError(f"{path}, line {number}: a weight that the header's format promises is missing. Add it.")
         if wrong := [other for other in values[node_width::step] if not 1 <= other <= nodes]:
             raise UserError(
                 f"{path}, line {number}: there is no node {wrong[0]}; they run from 1 to {nodes}. Correct it."
             )
     features[first_node : first_node + len(block)] = [values[:node_width] for _, values in block]
-    entries = np.fromiter(
-        chain.from_iterable(values[node_width:] for _, values in block), np.float64
-    ).reshape(-1, step)
-    sources = first_node + np.repeat(
-        np.arange(len(block)), [(len(values) - node_width) // step for _, values in block]
-    )
+    entries = np.fromiter(chain.from_iterable(values[node_width:] for _, values in block), np.float64).reshape(-1, step)
+    sources = first_node + np.repeat(np.arange(len(block)), [(len(values) - node_width) // step for _, values in block])
     return Edges(sources, entries[:, 0].astype(np.int64) - 1, entries[:, 1:] if edge_width else None)

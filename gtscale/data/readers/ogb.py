@@ -40,9 +40,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> Source:
 
 
 def _from_text(raw: Path) -> Source:
-    nodes, edges = (
-        _one_count(_whole(raw / f"num-{kind}-list.csv.gz", pa.int64()), raw) for kind in ("node", "edge")
-    )
+    nodes, edges = (_one_count(_whole(raw / f"num-{kind}-list.csv.gz", pa.int64()), raw) for kind in ("node", "edge"))
     limits.check_nodes(nodes, str(raw / "num-node-list.csv.gz"))
     node_file, edge_file = raw / "node-feat.csv.gz", raw / "edge-feat.csv.gz"
     width = _width(edge_file) if edge_file.is_file() else 0
@@ -67,9 +65,7 @@ def _from_binary(data: Archive) -> Source:
     nodes, ends = _one_count(data["num_nodes_list"], data.path), data["edge_index"]
     limits.check_nodes(nodes, str(data.path))
     features = (
-        as_matrix(data["edge_feat"], ends.shape[1], f"{data.path}, array 'edge_feat'")
-        if "edge_feat" in data
-        else None
+        as_matrix(data["edge_feat"], ends.shape[1], f"{data.path}, array 'edge_feat'") if "edge_feat" in data else None
     )
     edges = edge_chunks(ends[0], ends[1], nodes, f"{data.path}, array 'edge_index'", features)
     graph = Source(nodes, edges, 0 if features is None else features.shape[1])
@@ -80,9 +76,7 @@ def _from_binary(data: Archive) -> Source:
 
 def _one_count(counts: Array, where: Path) -> int:
     if counts.size != 1:
-        raise UserError(
-            f"{where} holds {counts.size:,} graphs. Give a node property set (ogbn-), which has one."
-        )
+        raise UserError(f"{where} holds {counts.size:,} graphs. Give a node property set (ogbn-), which has one.")
     return int(counts.item())
 
 
@@ -137,9 +131,7 @@ def _parse(path: Path, names: list[str], kind: pa.DataType) -> Iterator[Array]:
     with csv.open_csv(
         path,
         csv.ReadOptions(column_names=names, block_size=_BLOCK_BYTES, use_threads=False),
-        csv.ParseOptions(
-            ignore_empty_lines=kind == pa.int64()
-        ),  # Elsewhere an empty line is a missing value.
+        csv.ParseOptions(ignore_empty_lines=kind == pa.int64()),  # Elsewhere an empty line is a missing value.
         csv.ConvertOptions(column_types=dict.fromkeys(names, kind)),
     ) as reader:
         for batch in reader:

@@ -57,15 +57,11 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> Source:
         one_hot = np.concatenate((ally, ty))
         classes = np.full(nodes, np.nan)
         classes[owners] = np.where(one_hot.any(axis=1), one_hot.argmax(axis=1), np.nan)
-        ends = np.array(
-            [(node, other) for node, others in graph.items() for other in others], np.int64
-        ).reshape(-1, 2)
+        ends = np.array([(node, other) for node, others in graph.items() for other in others], np.int64).reshape(-1, 2)
     except UserError:
         raise
     except (ValueError, TypeError, AttributeError, IndexError) as error:
-        raise UserError(
-            f"The files in {origin.path} do not fit together ({error}). Download them again."
-        ) from None
+        raise UserError(f"The files in {origin.path} do not fit together ({error}). Download them again.") from None
 
     ids, train = np.arange(nodes), len(y)
     in_val = (ids >= train) & (ids < min(train + _VALIDATION_NODES, allx.shape[0]))

@@ -38,9 +38,7 @@ def save_pyg(data: Any, folder: str | Path) -> Path:
             "for a dataset pass dataset[0]."
         )
     if folder.exists() and not (folder / MANIFEST).is_file() and (folder.is_file() or any(folder.iterdir())):
-        raise UserError(
-            f"{folder} already holds something other than a saved graph. Give a new or empty folder."
-        )
+        raise UserError(f"{folder} already holds something other than a saved graph. Give a new or empty folder.")
 
     fields: dict[str, Any] = {name: getattr(data, name, None) for name in _FIELDS}
     if fields["edge_attr"] is None:

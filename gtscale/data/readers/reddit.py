@@ -20,9 +20,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> Source:
     source = matrix.from_archive(graph, weighted=False)
     nodes, where = source.num_nodes, f"{data.path}, array"
     source.features = row_chunks(as_matrix(data["feature"], nodes, f"{where} 'feature'"))
-    source.labels = labels.from_array(
-        data["label"], nodes, origin.task, config.unlabelled, f"{where} 'label'"
-    )
+    source.labels = labels.from_array(data["label"], nodes, origin.task, config.unlabelled, f"{where} 'label'")
     kinds = as_matrix(data["node_types"], nodes, f"{where} 'node_types'")[:, 0]
     source.splits = splits.from_masks([kinds == 1, kinds == 2, kinds == 3])
     return source

@@ -39,9 +39,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> Source:
     colour = np.empty(spec.nodes, np.int32)
     colour[id_of_rank] = np.arange(spec.nodes) % colours
     # [nodes, classes of a node]; every class occurs.
-    hidden = np.stack(
-        [for_nodes.permutation(colour) for _ in range(2 if task == "multilabel" else 1)], axis=1
-    )
+    hidden = np.stack([for_nodes.permutation(colour) for _ in range(2 if task == "multilabel" else 1)], axis=1)
     return Source(
         spec.nodes,
         _edges(spec, colours, id_of_rank, hidden, for_edges),
@@ -72,9 +70,7 @@ def _edges(
         yield Edges(id_of_rank[sources], targets, features)
 
 
-def _features(
-    spec: SyntheticGraph, colours: int, colour: Array, random: np.random.Generator
-) -> Iterator[Array]:
+def _features(spec: SyntheticGraph, colours: int, colour: Array, random: np.random.Generator) -> Iterator[Array]:
     centres = random.standard_normal((colours, spec.features), np.float32)
     for span in spans(spec.nodes, spec.features):
         rows = centres[colour[span]]
@@ -88,6 +84,4 @@ def _labels(task: str, colours: int, hidden: Array) -> labels.Labels:
         flags = np.zeros((len(hidden), colours), np.float32)
         np.put_along_axis(flags, hidden, 1, axis=1)
         return labels.Labels("multilabel", flags, [f"label_{k}" for k in range(colours)])
-    return labels.from_classes(
-        hidden[:, 0], [str(k) for k in range(colours)], "label", task, "data.synthetic"
-    )
+    return labels.from_classes(hidden[:, 0], [str(k) for k in range(colours)], "label", task, "data.synthetic")

@@ -37,13 +37,7 @@ _ENDS = (
 
 def read(origin: Origin, config: DataConfig, scratch: Path) -> Source:
     spec = config.edges or EdgeTable(path=origin.path)
-    pairs = (
-        [(spec.source, spec.target)]
-        if spec.source and spec.target
-        else _ENDS
-        if spec.header
-        else [("1", "2")]
-    )
+    pairs = [(spec.source, spec.target)] if spec.source and spec.target else _ENDS if spec.header else [("1", "2")]
     edges = Table(spec, "data.edges", [name for pair in pairs for name in pair])
     pair = next((pair for pair in pairs if all(map(edges.has, pair))), None)
     if pair is None and len(pairs) > 1:
@@ -78,9 +72,7 @@ def _ids_in(table: Table, ends: list[str]) -> pa.Array:
     return ids.take(pc.sort_indices(keys, [("length", "ascending"), ("id", "ascending")]))
 
 
-def _edges(
-    table: Table, ends: list[str], widths: dict[str, int], ids: pa.Array, nodes: Path
-) -> Iterator[Edges]:
+def _edges(table: Table, ends: list[str], widths: dict[str, int], ids: pa.Array, nodes: Path) -> Iterator[Edges]:
     group: list[Batch] = []
     features: list[Array] = []
 

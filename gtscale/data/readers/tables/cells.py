@@ -43,9 +43,7 @@ class Batch:
     def ids(self, name: str) -> pa.Array:
         cells = self.columns[name]
         if pa.types.is_floating(cells.type):  # What pandas makes of whole numbers; they would print as 1e+15.
-            whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**53)).fill_null(
-                False
-            )
+            whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**53)).fill_null(False)
             if (row := pc.index(whole, False).as_py()) >= 0:
                 raise self.error(name, row, "is not an exact id. Store the ids as text or integers")
             cells = cells.cast(pa.int64())
@@ -68,9 +66,7 @@ class Batch:
         parts = self.numbers(widths, "Correct it, or leave the column out of the features")
         for name, part in zip(widths, parts, strict=True):
             if (too_large := np.abs(part) > np.finfo(np.float32).max).any():
-                raise self.error(
-                    name, int(too_large.any(axis=1).argmax()), "is infinite in float32. Correct it"
-                )
+                raise self.error(name, int(too_large.any(axis=1).argmax()), "is infinite in float32. Correct it")
         return np.concatenate(parts, axis=1, dtype=np.float32)
 
     def numbers(self, widths: dict[str, int], fix: str) -> list[Array]:
@@ -78,9 +74,7 @@ class Batch:
         lists = {name: self._lists(name) for name in widths}
         self.settle_notation([name for name in widths if lists[name] is None])
         return [
-            self._scalars(name, width, fix)
-            if lists[name] is None
-            else self._vectors(name, lists[name], width)
+            self._scalars(name, width, fix) if lists[name] is None else self._vectors(name, lists[name], width)
             for name, width in widths.items()
         ]
 
@@ -103,26 +97,18 @@ class Batch:
         else:
             values = self._floats(name, cells)
         if width > 1 and not np.isnan(values).all():
-            raise self.error(
-                name, int(np.isnan(values).argmin()), f"should be a list of {width}, like the first"
-            )
+            raise self.error(name, int(np.isnan(values).argmin()), f"should be a list of {width}, like the first")
         return np.broadcast_to(values[:, None], (len(values), width))
 
     def _vectors(self, name: str, lists: pa.Array, width: int) -> Array:
         lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
         if (odd := (lengths != width) & (lengths != 0)).any():
             row = int(odd.argmax())
-            raise self.error(
-                name, row, f"has {lengths[row]} values, but the first list has {width}. Make them equal"
-            )
+            raise self.error(name, row, f"has {lengths[row]} values, but the first list has {width}. Make them equal")
         items, filled = lists.flatten(), np.flatnonzero(lengths)
-        values, wrong = (
-            Notation(".", None).parse(items) if _is_text(items) else (self._floats(name, items), None)
-        )
+        values, wrong = Notation(".", None).parse(items) if _is_text(items) else (self._floats(name, items), None)
         if wrong is not None:
-            raise self.error(
-                name, int(filled[wrong.argmax() // width]), "is not a list of numbers. Correct it"
-            )
+            raise self.error(name, int(filled[wrong.argmax() // width]), "is not a list of numbers. Correct it")
         matrix = np.full((len(lists), width), np.nan)
         matrix[filled] = values.reshape(-1, width)
         return matrix
@@ -172,9 +158,7 @@ def distinct_ids(batches: list[Batch], name: str) -> pa.Array:
         position = int(repeats.argmax())
         (batch, row), (earlier, earlier_row) = find(batches, position), find(batches, int(firsts[position]))
         file = "" if earlier.path == batch.path else f" of {earlier.path}"
-        raise batch.error(
-            name, row, f"is also the id in row {earlier.rows[earlier_row]}{file}. Keep one row a node"
-        )
+        raise batch.error(name, row, f"is also the id in row {earlier.rows[earlier_row]}{file}. Keep one row a node")
     return ids
 
 

@@ -24,9 +24,7 @@ def read_labels(
     batches = [_without_marks(batch, widths, unlabelled) for batch in batches]
     if sum(widths.values()) > 1 or task in ("regression", "multilabel"):
         numbers = np.concatenate([np.concatenate(batch.numbers(widths, _FIX), axis=1) for batch in batches])
-        targets = [
-            name if width == 1 else f"{name}_{k}" for name, width in widths.items() for k in range(width)
-        ]
+        targets = [name if width == 1 else f"{name}_{k}" for name, width in widths.items() for k in range(width)]
         return labels.from_numbers(numbers, targets, task, where)
 
     name = names[0]
@@ -44,9 +42,7 @@ def read_labels(
 
     if task == "auto" and len(np.unique(values[~np.isnan(values)])) > len(pc.unique(text.filter(is_word))):
         batch, row = find(batches, int(is_word.argmax()))
-        raise batch.error(
-            name, row, f"is not a number, as most labels are. {_FIX}, or set data.task=multiclass"
-        )
+        raise batch.error(name, row, f"is not a number, as most labels are. {_FIX}, or set data.task=multiclass")
     known = pc.invert(pc.is_in(text, pa.array(["", "nan", "NaN"]))).to_numpy(zero_copy_only=False)
     codes, classes = _classes(text, text, known, np.zeros(len(text)))
     warnings += _doubts(classes, where)
@@ -95,9 +91,7 @@ def _classes(text: pa.Array, identity: pa.Array, known: Array, values: Array) ->
 def _doubts(classes: list[str], where: str) -> list[str]:
     found = []
     if blanks := [name for name in classes if name.lower() in MISSING]:
-        found.append(
-            f"{where}: {listing(blanks)} is a class. If it means 'no label', list it in data.unlabelled."
-        )
+        found.append(f"{where}: {listing(blanks)} is a class. If it means 'no label', list it in data.unlabelled.")
     first_spelling: dict[str, str] = {}
     for name in classes:
         if (other := first_spelling.setdefault(name.casefold(), name)) != name:

@@ -48,9 +48,7 @@ def read(spec: NodeTable, task: str, unlabelled: tuple[str, ...]) -> Source:
     if (last := ids[-1].as_py()).casefold().strip(":") in _FOOTERS:
         graph.warnings.append(f"{spec.path}: the last row, {last!r}, is a node. Remove it if it is a sum.")
     if split_columns:
-        graph.splits = np.stack(
-            [np.concatenate([_flags(batch, name) for batch in batches]) for name in split_columns]
-        )
+        graph.splits = np.stack([np.concatenate([_flags(batch, name) for batch in batches]) for name in split_columns])
     if widths:
         graph.features = (batch.features(widths) for batch in table.batches(list(widths)))
     elif unused := [name for name in table.columns if name and name not in roles]:

@@ -31,9 +31,7 @@ class Notation:
         """Look for proof in these text columns. Return the column and row of a value left in doubt."""
         if self.mark is not None:
             return None
-        marked = {
-            k: cells for k, cells in enumerate(columns) if _any(pc.match_substring_regex(cells, "[.,]"))
-        }
+        marked = {k: cells for k, cells in enumerate(columns) if _any(pc.match_substring_regex(cells, "[.,]"))}
         doubtful = {k: pc.match_substring_regex(cells, AMBIGUOUS) for k, cells in marked.items()}
         for mark in ".,":
             proof = f"{_with_decimals(mark)}|^[-+]?[1-9]\\d{{0,2}}({re.escape(_OTHER[mark])}\\d{{3}}){{2,}}$"

@@ -35,9 +35,7 @@ class ParquetFile:
         names, row = [self.columns[position] for position in positions], 1
         try:
             with pq.ParquetFile(self.path) as file:
-                for batch in file.iter_batches(
-                    _batch_rows(file.metadata), columns=list(dict.fromkeys(names))
-                ):
+                for batch in file.iter_batches(_batch_rows(file.metadata), columns=list(dict.fromkeys(names))):
                     yield [batch[name] for name in names], np.arange(row, row + len(batch))
                     row += len(batch)
         except (pa.ArrowException, OSError) as error:
@@ -70,9 +68,7 @@ class Table:
         others = [column for column in self.columns if column and column not in besides]
         names: list[str] = []
         for pattern in patterns:
-            matches = (
-                [] if self.has(pattern) else [c for c in others if fnmatchcase(plain(c), plain(pattern))]
-            )
+            matches = [] if self.has(pattern) else [c for c in others if fnmatchcase(plain(c), plain(pattern))]
             names += matches or [self.column(pattern, option)]
         return names
 
@@ -127,7 +123,5 @@ def _position(part: TextFile | ParquetFile, name: str, key: str) -> int:
     if not found:
         close = get_close_matches(name, part.columns, n=1)
         fix = f"Did you mean {close[0]!r}?" if close else f"Name one of them in {key}."
-        raise UserError(
-            f"{part.path} has no column {name!r} ({key}), only {listing(part.columns, 20)}. {fix}"
-        )
+        raise UserError(f"{part.path} has no column {name!r} ({key}), only {listing(part.columns, 20)}. {fix}")
     return found[0]

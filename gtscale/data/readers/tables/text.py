@@ -44,12 +44,8 @@ class TextFile:
         separators = [spec.separator] if spec.separator else _SEPARATORS
         lines = {k: line for k, line in enumerate(head) if line.strip()}
         if not spec.header:
-            lines = dict(
-                islice(((k, line) for k, line in lines.items() if not line.startswith(_COMMENTS)), 1)
-            )
-        candidates = [
-            (separator, k, _cells(line, separator)) for separator in separators for k, line in lines.items()
-        ]
+            lines = dict(islice(((k, line) for k, line in lines.items() if not line.startswith(_COMMENTS)), 1))
+        candidates = [(separator, k, _cells(line, separator)) for separator in separators for k, line in lines.items()]
         wanted = set(map(plain, expected)) if spec.header else set()
 
         def likeness(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, bool, int]:
