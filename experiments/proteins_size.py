@@ -1,6 +1,6 @@
 """One run at the size of ogbn-proteins on the CPU, with its time and memory beside the plan.
 
-    python -m experiments.proteins_size [--cluster PROFILE] [--epochs 3] [--scale 1]
+    python -m experiments.proteins_size [--cluster PROFILE] [--epochs 2] [--scale 1]
 
 The graph is generated: 132,534 nodes, 79M edges with 8 features each, and 112 binary labels. Preparing it
 takes 6 GB of disk for a while. Without `--cluster`, this machine is profiled first, with all its cores.
@@ -8,6 +8,7 @@ takes 6 GB of disk for a while. Without `--cluster`, this machine is profiled fi
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from gtscale.data import known_size
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--cluster", type=Path)
-    parser.add_argument("--epochs", type=int, default=3, help="the first also transposes the graph")
+    parser.add_argument("--epochs", type=int, default=2, help="the first, which transposes the graph, is not counted")
     parser.add_argument("--scale", type=float, default=1, help="a share of the nodes, at the same degree")
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args()
@@ -32,7 +33,14 @@ def main() -> None:
     shape |= {"features": size.features, "edge_features": size.edge_features, "classes": size.outputs}
     cluster = options.cluster or options.out / "proteins_size.json"
     if options.cluster is None:
-        words = ["profile", "model.hidden=128", "train.precision=fp32", "train.device=cpu", f"--out={cluster}"]
+        words = [
+            "profile",
+            "--quick",
+            "data.name=ogbn-proteins",
+            "model.hidden=128",
+            "train.device=cpu",
+            f"--out={cluster}",
+        ]
         subprocess.run([sys.executable, "-m", "gtscale.agp", *words], check=True)
     with tempfile.TemporaryDirectory() as folder:
         settings = ["data.name=synthetic", "data.task=multilabel", "train.device=cpu", f"output={folder}/run"]
@@ -41,6 +49,8 @@ def main() -> None:
         Path(folder, "job.yaml").write_text(dump_config(config))
         subprocess.run([sys.executable, "-m", "gtscale", "train", f"{folder}/job.yaml"], check=True)
         summary = json.loads(Path(folder, "run/summary.json").read_text())
+        epochs = map(json.loads, Path(folder, "run/metrics.jsonl").read_text().splitlines()[1:])
+        summary["step_seconds"] = statistics.median(epoch["step_seconds"] for epoch in epochs)
 
     rows = [
         {

@@ -32,7 +32,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--graphs", nargs="+", default=["mesh-wing", "cnr-2000", "tolokers"])
     parser.add_argument("--megabits", type=float, default=200)
-    parser.add_argument("--steps", type=int, default=3, help="timed steps of each case, after a warm-up")
+    parser.add_argument("--steps", type=int, default=1, help="timed steps of each case, after a warm-up")
     parser.add_argument("--compute", type=Path, help="a profile of this machine, so that only the link is timed")
     parser.add_argument("--out", type=Path, default=Path("results"))
     options = parser.parse_args()

@@ -39,6 +39,7 @@ class Curve(Section):
     bytes: list[PositiveInt] = Field(min_length=1)
     seconds: list[PositiveFloat]
     overlap: float | None = Field(default=None, ge=0, le=1)  # the share that other work can hide
+    stall: float = Field(default=0, ge=0)  # what a transfer takes after work, beyond one that follows another
 
     @model_validator(mode="after")
     def _a_time_for_each_size(self) -> Self:

@@ -67,8 +67,8 @@ class Network:
             alike = all(c.collective == kind and (c.hosts > 1) == (hosts > 1) for c in nearest)
             between = Basis.INTERPOLATED if alike and len(nearest) == 2 else Basis.ESTIMATED
             basis = max(between, *(f.basis for f in figures))
-        overlap = (exact or nearest)[0].overlap
-        return Transfer(time, basis, ASSUMED_OVERLAP if overlap is None else overlap)
+        like = (exact or nearest)[0]
+        return Transfer(time + like.stall, basis, ASSUMED_OVERLAP if like.overlap is None else like.overlap)
 
     def uneven(self, ranks: int, places: NDArray[np.int64], sent: NDArray[np.float64]) -> Transfer:
         """An all-to-all in which rank `places[i]` sends `sent[i, j]` bytes to rank `places[j]`.

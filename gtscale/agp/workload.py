@@ -105,7 +105,10 @@ def models_to_time(config: Config, widths: Sequence[int], quick: bool) -> list[W
         raise UserError(f"--hidden {odd[0]} must be a multiple of model.heads ({model.heads}).")
     precisions = [train.precision] if quick or "precision" in train.model_fields_set else ["fp32", "bf16"]
 
-    def like(width: int, precision: str, kernel: str = model.kernel, edge_features: int = 0) -> Workload:
+    size = data.known_size(config.data.name or "") or config.data.synthetic
+    known = size.edge_features if size else 0
+
+    def like(width: int, precision: str, kernel: str = model.kernel, edge_features: int = known) -> Workload:
         changes = {
             "model": model.model_copy(update={"hidden": width, "kernel": kernel}),
             "train": train.model_copy(update={"precision": precision}),

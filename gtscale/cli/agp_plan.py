@@ -1,6 +1,7 @@
 """`agp plan`."""
 
 import json
+import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -12,6 +13,7 @@ from gtscale.errors import UserError
 
 if TYPE_CHECKING:
     from gtscale.agp.workload import Workload
+    from gtscale.config import Config
 
 
 class Objective(StrEnum):
@@ -29,6 +31,17 @@ def split_job(words: list[str] | None) -> tuple[Path | None, list[str]]:
     if first and ("=" not in first or Path(first).is_file()):
         return Path(first), rest
     return None, words or []
+
+
+def names_graph(path: Path | None, overrides: list[str]) -> bool:
+    return path is not None or any(word.startswith("data.") for word in overrides)
+
+
+def load_job(path: Path | None, overrides: list[str]) -> "Config":
+    """With a stand-in for the graph, if none is named."""
+    from gtscale.config import load_config
+
+    return load_config(path, overrides if names_graph(path, overrides) else ["data.name=synthetic", *overrides])
 
 
 def plan(
@@ -79,6 +92,8 @@ def plan(
     # The run is told the cluster too, so that it records this prediction beside what it measures.
     kept = [word for word in overrides if not word.startswith("parallel.strategy=")]
     kept += [f"parallel.cluster={name}"] * (name != workload.config.parallel.cluster)
+    if path is None and nodes is None:  # The overrides say it all.
+        path = Path(os.devnull)
     words = [str(path or "CONFIG"), *kept]
     if as_json:
         typer.echo(json.dumps(report.as_json(outcome, words), indent=2))
@@ -109,17 +124,15 @@ def _workload(
 ) -> "Workload":
     from gtscale.agp.units import parse_count
     from gtscale.agp.workload import USUAL_FEATURES, USUAL_OUTPUTS, sized_workload, workload_of
-    from gtscale.config import load_config
     from gtscale.data import GraphSize, known_size
 
-    names_graph = path is not None or any(word.startswith("data.") for word in overrides)
+    config = load_job(path, overrides)
     if nodes is None and edges is None and features is None and outputs is None:
-        if not names_graph:
+        if not names_graph(path, overrides):
             raise UserError("Name a graph: give a config, or data.name=NAME, or --nodes N --edges E.")
-        return workload_of(load_config(path, overrides))
+        return workload_of(config)
     if nodes is None or edges is None:
         raise UserError("To plan for a graph by its size, give both --nodes and --edges.")
-    config = load_config(path, overrides if names_graph else ["data.name=synthetic", *overrides])
     like = known_size(config.data.name or "") or GraphSize(0, 0, USUAL_FEATURES, 0, USUAL_OUTPUTS)
     counts = parse_count(nodes, "--nodes"), parse_count(edges, "--edges")
     size = GraphSize(*counts, features or like.features, like.edge_features, outputs or like.outputs)

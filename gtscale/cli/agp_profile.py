@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gtscale.cli.agp_plan import split_job
+from gtscale.cli.agp_plan import load_job, split_job
 from gtscale.errors import UserError
 
 if TYPE_CHECKING:
@@ -35,10 +35,9 @@ def profile(
     from gtscale.agp.cluster import write_profile
     from gtscale.agp.presets import load_cluster
     from gtscale.agp.workload import models_to_time
-    from gtscale.config import load_config
 
     path, overrides = split_job(job)
-    config = load_config(path, [*overrides, "data.name=synthetic"])
+    config = load_job(path, overrides)
     workloads = models_to_time(config, hidden or [], quick)
     known = None if compute is None else load_cluster(compute)
     if out.is_dir() or not os.access(next(folder for folder in out.absolute().parents if folder.exists()), os.W_OK):

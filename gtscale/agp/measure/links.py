@@ -11,6 +11,7 @@ from gtscale.parallel.collectives import Pending
 
 _ROW_BYTES = 256
 _SMALLEST = 2**12
+_CALLS_BETWEEN_TRANSFERS = 6  # some milliseconds of work
 _LARGEST_ON_CPUS, _LARGEST_ON_GPUS, _LARGEST_GRADIENT = 2**26, 2**30, 2**24
 
 
@@ -32,7 +33,8 @@ def measure_curves(team: Team, hosts: int, work: Callable[[], object] | None, mo
     rungs = zip(curves[0].bytes, curves[0].seconds, strict=True)
     size = max((size for size, seconds in rungs if seconds < team.effort.longest_transfer / 3), default=_SMALLEST)
     overlap = _overlap(team, _starter(team, "all_gather", ranks, size)[0], work)
-    return [curve.model_copy(update={"overlap": overlap}) for curve in curves]
+    stall = _stall(team, _starter(team, "all_to_all", ranks, _SMALLEST)[0], work)
+    return [curve.model_copy(update={"overlap": overlap, "stall": stall}) for curve in curves]
 
 
 def measure_within_hosts(team: Team, ranks_per_host: int, most_bytes: int) -> Curve:
@@ -71,6 +73,22 @@ def _starter(team: Team, kind: Collective, ranks: int, size: int) -> tuple[Calla
         "all_reduce": lambda: lambda: collectives.all_reduce(x),
     }
     return starters[kind], rows * ranks * _ROW_BYTES
+
+
+def _stall(team: Team, start: Callable[[], Pending], work: Callable[[], object]) -> float:
+    """After work, the ranks arrive apart, and the threads that move data must be woken."""
+
+    def after(calls: int) -> float:
+        """On the rank that waits least, which is the one that sets the pace."""
+        seconds = 0.0
+        for _ in range(turns):
+            for _ in range(calls):
+                work()
+            seconds += team.clock(partial(_transfer, start))[0]
+        return -team.slowest([-seconds / turns])[0]
+
+    turns = 8 * team.effort.passes
+    return max(after(_CALLS_BETWEEN_TRANSFERS) - after(0), 0.0)
 
 
 def _overlap(team: Team, start: Callable[[], Pending], work: Callable[[], object]) -> float:

@@ -33,6 +33,7 @@ def merged_curves(curves: Iterable[Curve]) -> list[Curve]:
             "bytes": [size[0][0] for size in sizes],
             "seconds": [_typical([seconds for _, seconds in size]) for size in sizes],
             "overlap": fmean(curve.overlap or 0 for curve in alike),
+            "stall": fmean(curve.stall for curve in alike),
         }
         found.append(alike[0].model_copy(update=changes))
     return found
