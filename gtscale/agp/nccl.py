@@ -19,6 +19,7 @@ _COLUMNS = re.compile(r"# +size +count +type\b(.*)", re.IGNORECASE)
 _ROW = re.compile(r"\d+\s+\d+\s+[a-z]\w*\s", re.IGNORECASE)
 _END = re.compile(r"Avg bus bandwidth|Out of bounds values", re.IGNORECASE)
 _FAILURE = re.compile(r"Test (NCCL|CUDA|MPI)? ?failure|Out of bounds values.*FAILED", re.IGNORECASE)
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
 # What `srun --label` and `mpirun --tag-output` put before each line.
 _PREFIX = re.compile(r"\s*(\d+: |\[\S+\]<std\w+>: ?)?\s*")
 
@@ -92,7 +93,7 @@ def _read(path: Path) -> list[_Run]:
         raise UserError(f"Cannot read the log {path}: {error.strerror}. Check the path.") from None
     runs = [_Run(path, 1)]
     for number, raw in enumerate(lines, 1):
-        line, run = _PREFIX.sub("", raw, count=1), runs[-1]
+        line, run = _PREFIX.sub("", " ".join(_COLOUR.sub("", raw).split()), count=1), runs[-1]
         if named := _NAME.search(line):
             runs.append(_Run(path, number, named[1]))
         elif _START.match(line) and run.hosts:

@@ -173,8 +173,8 @@ def plot(outcome: Outcome, path: Path) -> None:
     edge = sorted(filter(outcome.on_front, outcome.candidates), key=lambda p: p.seconds)
     front.plot([_hours(p, workload) for p in edge], [p.seconds for p in edge], color="grey", zorder=0)
     for p in edge:
-        label = f"  {p.plan.strategy} x {p.plan.ranks}" + " (recommended)" * (p is outcome.best)
-        front.annotate(label, (_hours(p, workload), p.seconds), fontsize=8)
+        label = f"{p.plan.strategy} x {p.plan.ranks}" + " (recommended)" * (p is outcome.best)
+        front.annotate(f"{label}   ", (_hours(p, workload), p.seconds), fontsize=8, ha="right", va="center")
     scaling.set(xscale="log", yscale="log", xlabel=f"{unit}s", ylabel="speed-up")
     scaling.set_xticks(counts, map(str, counts))
     scaling.set_yticks(counts, map(str, counts))

@@ -45,6 +45,7 @@ def log(tmp_path):
     [
         NEW,
         OLD,
+        NEW.replace("\n", "\x1b[0m\n\x1b[32m").replace(" ", "\xa0"),
         "\ufeff" + NEW.replace("\n", "\r\n"),
         "".join(f" 0: {line}" for line in NEW.splitlines(keepends=True)),
         "".join(f"[1,0]<stdout>:{line}" for line in OLD.splitlines(keepends=True)),
