@@ -31,14 +31,15 @@ install: .venv/gtscale
 peers: install .venv/tools
 	$(PIP) --no-deps dgl==1.1.3
 
+# The build tools stay in .venv, so that build/dev can be used again.
 .venv/torch:
 	$(PYTHON) -m venv .venv
-	$(PIP) $$(grep '^torch==' requirements-dev.txt)
+	$(PIP) $$(grep '^torch==' requirements-dev.txt) scikit-build-core nanobind cmake ninja
 	touch $@
 
 .venv/gtscale: .venv/torch pyproject.toml CMakeLists.txt $(wildcard csrc/*.h csrc/cpu/*)
 	@echo "Installing gtscale and compiling its kernels, which takes a few minutes the first time."
-	$(PIP) --config-settings=build-dir=build/dev --editable .
+	$(PIP) --no-build-isolation --config-settings=build-dir=build/dev --editable .
 	touch $@
 
 .venv/tools: .venv/torch requirements-dev.txt

@@ -21,7 +21,20 @@ def python(*arguments, cwd, path):
 
 def test_a_wheel_trains_outside_the_checkout_and_from_its_root(tmp_path):
     # The Makefile's build folder holds the compiled kernels already.
-    build = [sys.executable, "-m", "pip", "wheel", "--no-deps", "-q", "-C", "build-dir=build/dev", "-w", tmp_path, ROOT]
+    build = [
+        sys.executable,
+        "-m",
+        "pip",
+        "wheel",
+        "--no-deps",
+        "--no-build-isolation",
+        "-q",
+        "-C",
+        "build-dir=build/dev",
+        "-w",
+        tmp_path,
+        ROOT,
+    ]
     subprocess.run(build, check=True, timeout=900)
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
