@@ -47,7 +47,7 @@ template <class T, int G, int Dim> struct Forward : Heads<T, G, Dim> {
     typename Tile<G>::Values weights;
     q.hold(row, held);
     while (tile.next(csr, from, to, problem.edge_mask)) {
-      k.score(tile, held, weights, [&](int t) { this->v.prefetch(tile.ahead[t]); });
+      k.score(tile, held, weights, [](int) {});
       if (this->has_edge_features()) {
         tile.prefetch_edges(csr, from, edge_attr);
         add_edge_dots(tile, edge_query, [&](int) { return row; }, edge_attr, weights);
@@ -58,7 +58,7 @@ template <class T, int G, int Dim> struct Forward : Heads<T, G, Dim> {
       if (this->drops())
         for (int i = 0; i < tile.vectors(); ++i)
           weights[i] *= tile.gains(problem.noise, first, i);
-      accumulate(v, tile.column, tile.count, weights, state + values, &keep);
+      accumulate(v, tile.column, tile.count, weights, state + values, &keep, tile.ahead);
       if (this->has_edge_features())
         accumulate(edge_attr, tile.edge, tile.count, weights, state + features, &keep);
     }

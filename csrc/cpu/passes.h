@@ -111,6 +111,7 @@ template <class Kernel> void for_rows(const Csr &csr, const Kernel &kernel, int 
         kernel.merge(state, partial.at(s * state_size));
       kernel.finish(row, state, scratch);
     }
+    finish_streaming();
   }
 }
 

@@ -62,18 +62,39 @@ ALWAYS_INLINE Vec load(const Bf16 *from) {
 #endif
 }
 
-ALWAYS_INLINE void store(float *to, Vec x) { std::memcpy(to, &x, sizeof x); }
+ALWAYS_INLINE Vec stored_as(const float *, Vec x) { return x; }
 
 // Rounds to the nearest, ties to even.
-ALWAYS_INLINE void store(Bf16 *to, Vec x) {
+ALWAYS_INLINE Halves stored_as(const Bf16 *, Vec x) {
   Bits bits = Bits(x);
   bits = x == x ? (bits + 0x7FFFu + ((bits >> 16) & 1u)) >> 16 : Bits{} + 0x7FC0u;
 #if defined(__AVX2__) && GTSCALE_LANES == 8
-  auto halves = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(bits)), _mm256_extracti128_si256(__m256i(bits), 1));
+  return Halves(_mm_packus_epi32(_mm256_castsi256_si128(__m256i(bits)), _mm256_extracti128_si256(__m256i(bits), 1)));
 #else
-  auto halves = __builtin_convertvector(bits, Halves);
+  return __builtin_convertvector(bits, Halves);
 #endif
-  std::memcpy(static_cast<void *>(to), &halves, sizeof halves);
+}
+
+template <class T> ALWAYS_INLINE void store(T *to, Vec x) {
+  auto stored = stored_as(to, x);
+  std::memcpy(static_cast<void *>(to), &stored, sizeof stored);
+}
+
+// Stores past the cache, so that the line is not first read from memory. `to` must be aligned to what is stored,
+// and other threads see it after `finish_streaming`.
+template <class T> ALWAYS_INLINE void stream(T *to, Vec x) {
+#ifdef __AVX2__
+  auto stored = stored_as(to, x);
+  asm volatile("vmovntps %1, %0" : "=m"(*reinterpret_cast<decltype(stored) *>(to)) : "x"(stored));
+#else
+  store(to, x);
+#endif
+}
+
+ALWAYS_INLINE void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
 }
 
 template <class T> __attribute__((noinline)) Vec load_some(const T *from, int count) {

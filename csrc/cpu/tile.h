@@ -17,9 +17,12 @@ constexpr int kTileVectors = 8; // of values per edge and head, in a tile
 constexpr int kEdgesAhead = 8;  // vectors' worth of edges between a prefetch and its use
 constexpr int kRowsAhead = 2;   // the same for a node's own rows, which are read and written in order
 
+constexpr int kLineBytes = 64;
+constexpr int64_t kStreamedBytes = 16 << 20; // A larger result would leave the cache before it is read.
+
 // Into the second-level cache, which keeps more misses in flight than the first.
 ALWAYS_INLINE void prefetch_lines(const void *from, int bytes) {
-  UNROLL for (int at = 0; at < bytes; at += 64) __builtin_prefetch(static_cast<const char *>(from) + at, 0, 2);
+  UNROLL for (int at = 0; at < bytes; at += kLineBytes) __builtin_prefetch(static_cast<const char *>(from) + at, 0, 2);
 }
 
 // Channels a head: known to the compiler, or to the program when Dim is 0.
@@ -70,9 +73,15 @@ template <class T, int G, int Dim = 0> struct Rows : Width<Dim> {
 
 template <int G, int Dim, class T>
 void write_as(const Array &array, int64_t i, int first_head, const Vec *held, Vec gain) {
-  const int dim = Width<Dim>(array).dim;
+  const int dim = Width<Dim>(array).dim, bytes = G * dim * sizeof(T);
   T *to = static_cast<T *>(array.data) + i * array.stride + first_head * dim;
-  prefetch_lines(to + kRowsAhead * array.stride, G * dim * sizeof(T));
+  const bool whole_lines = dim % kLanes == 0 && (reinterpret_cast<uintptr_t>(to) | bytes) % kLineBytes == 0;
+  if (whole_lines && array.rows * array.stride * int64_t(sizeof(T)) > kStreamedBytes) {
+    UNROLL for (int h = 0; h < G; ++h) for (int d = 0; d < dim; d += kLanes)
+        stream(to + h * dim + d, held[d / kLanes * G + h] * gain[h]);
+    return;
+  }
+  prefetch_lines(to + kRowsAhead * array.stride, bytes);
   for (int d = 0; d < dim; d += kLanes, held += G)
     UNROLL for (int h = 0; h < G; ++h) store_some(to + h * dim + d, held[h] * gain[h], dim - d);
 }
@@ -205,7 +214,7 @@ void add_edge_dots(const Tile<G> &tile, const Rows<float, G> &per_node, Node nod
 // One register block of `accumulate`: Chunks chunks of up to four heads at a time, from channel d on.
 template <int Chunks, bool Tail, int G, class T, int Dim>
 ALWAYS_INLINE void accumulate_block(const Rows<T, G, Dim> &rows, const int64_t *ids, int count, const float *weights,
-                                    const float *keep, int d, Vec *sums) {
+                                    const float *keep, const int64_t *ahead, int d, Vec *sums) {
   constexpr int heads = G < 4 ? G : 4;
   const int head_stride = rows.head_stride;
   sums += d / kLanes * G;
@@ -214,6 +223,8 @@ ALWAYS_INLINE void accumulate_block(const Rows<T, G, Dim> &rows, const int64_t *
     UNROLL for (int h = 0; h < heads; ++h) UNROLL for (int c = 0; c < Chunks; ++c) block[h][c] =
         keep ? sums[c * G + first + h] * keep[first + h] : sums[c * G + first + h];
     for (int t = 0; t < count; ++t) {
+      if (ahead && d == 0)
+        prefetch_lines(rows.row(ahead[t]) + first * head_stride, ((heads - 1) * head_stride + rows.dim) * sizeof(T));
       const T *from = rows.row(ids[t]) + first * head_stride + d;
       UNROLL for (int h = 0; h < heads; ++h, from += head_stride) {
         Vec weight = splat(weights[t * G + first + h]);
@@ -227,21 +238,22 @@ ALWAYS_INLINE void accumulate_block(const Rows<T, G, Dim> &rows, const int64_t *
 }
 
 // sums[h] = keep[h] * sums[h] + the sum over t of weights[t][h] * rows[ids[t]][h]; no `keep` means 1.
+// Prefetches the rows `ahead`, if given, as it goes.
 template <int G, class T, int Dim>
 void accumulate(const Rows<T, G, Dim> &rows, const int64_t *ids, int count, const Vec *weights, Vec *sums,
-                const Vec *keep = nullptr) {
+                const Vec *keep = nullptr, const int64_t *ahead = nullptr) {
   constexpr int widest = G < 4 ? 8 / G : 2; // eight sums in registers hide the multiply-add's latency
   const float *w = floats(weights), *k = floats(keep);
   int d = 0;
   if constexpr (widest > 2)
     for (; d + widest * kLanes <= rows.dim; d += widest * kLanes)
-      accumulate_block<widest, false>(rows, ids, count, w, k, d, sums);
+      accumulate_block<widest, false>(rows, ids, count, w, k, ahead, d, sums);
   for (; d + 2 * kLanes <= rows.dim; d += 2 * kLanes)
-    accumulate_block<2, false>(rows, ids, count, w, k, d, sums);
+    accumulate_block<2, false>(rows, ids, count, w, k, ahead, d, sums);
   for (; d + kLanes <= rows.dim; d += kLanes)
-    accumulate_block<1, false>(rows, ids, count, w, k, d, sums);
+    accumulate_block<1, false>(rows, ids, count, w, k, ahead, d, sums);
   if (d < rows.dim)
-    accumulate_block<1, true>(rows, ids, count, w, k, d, sums);
+    accumulate_block<1, true>(rows, ids, count, w, k, ahead, d, sums);
 }
 
 // The G values per head at `from`, repeated through a vector.

@@ -1,6 +1,7 @@
 """How node tensors lie in memory on their way to a backend."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,3 +28,19 @@ def packed(tensors: Sequence[Tensor]) -> Tensor:
         adjacent &= x.stride() == (width, 1) and x.storage_offset() == offset
         offset += x.shape[1]
     return first.as_strided((len(first), width), (width, 1)) if adjacent else torch.cat(flat, 1)
+
+
+def split_projection(projected: Tensor, shapes: Sequence[Sequence[int]]) -> Sequence[Tensor]:
+    """`side_by_side`, whose backward pass does not copy gradients that a kernel has left side by side."""
+    plain = torch.compiler.is_compiling() or type(projected) is not Tensor
+    return side_by_side(projected, shapes) if plain else _Split.apply(projected, shapes)
+
+
+class _Split(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, projected: Tensor, shapes: Sequence[Sequence[int]]) -> tuple[Tensor, ...]:
+        return tuple(side_by_side(projected, shapes))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return packed(grads), None

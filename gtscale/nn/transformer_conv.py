@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from gtscale import ops
-from gtscale.kernels.layout import side_by_side
+from gtscale.kernels.layout import split_projection
 from gtscale.nn.common import (
     Adjacency,
     Features,
@@ -75,7 +75,7 @@ class TransformerConv(Keyed):
         shape = self.heads, self.out_channels
 
         projection = self._keys_and_values(sources)
-        k, v = side_by_side(nn.functional.linear(*projection), [shape, shape])
+        k, v = split_projection(nn.functional.linear(*projection), [shape, shape])
         q = self.lin_query(targets).unflatten(1, shape)  # [nodes, heads, channels]
 
         # Edge features are never widened: q . (W e) = (W^T q) . e, and sum a (W e) = W (sum a e).

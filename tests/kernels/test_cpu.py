@@ -10,7 +10,10 @@ import torch
 import gtscale
 from gtscale.kernels import cpu
 from gtscale.kernels.csr import Csr
+from gtscale.kernels.dispatch import use_backend
+from gtscale.kernels.layout import split_projection
 from tests.graphs import assert_near, randn, random_edges
+from tests.kernels.conftest import cpu_variants
 from tests.ranks import launch
 
 
@@ -34,6 +37,31 @@ def test_the_thread_count_changes_no_bit():
         results.append(with_gradients(graph, *(randn(900, 8, 16, seed=seed) for seed in range(3))))
     torch.set_num_threads(before)
     assert all(torch.equal(a, b) for a, b in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("variant", cpu_variants())
+@pytest.mark.parametrize(
+    ("heads", "dim", "dtype"), [(8, 16, torch.float32), (8, 16, torch.bfloat16), (3, 48, torch.bfloat16)]
+)
+def test_results_too_large_for_the_cache_are_the_same(variant, heads, dim, dtype):
+    """They are stored another way. The large graph is the small one, followed by nodes without edges."""
+    edges, inputs = random_edges(300, 300, 3000, hub=1500), randn(3, 300, heads, dim).to(dtype)
+    padded = torch.nn.functional.pad(inputs, (0, 0, 0, 0, 0, 70_000))
+    with use_backend(cpu.CpuBackend(variant)):
+        small = with_gradients(gtscale.Graph.from_edge_index(edges, 300), *inputs)
+        large = with_gradients(gtscale.Graph.from_edge_index(edges, 70_300), *padded)
+    for found, expected in zip(large, small, strict=True):
+        assert torch.equal(found[:300], expected)
+        assert not found[300:].any()
+
+
+def test_the_gradients_of_k_and_v_reach_their_projection_without_a_copy():
+    projected, graph = randn(9, 64).requires_grad_(), gtscale.Graph.from_edge_index(random_edges(9, 9, 40), 9)
+    k, v = split_projection(projected, [(2, 16)] * 2)
+    out = gtscale.attention(randn(9, 2, 16), k, v, graph)
+    whole, dk, dv = torch.autograd.grad(out.square().sum(), [projected, k, v])
+    assert whole.data_ptr() == dk.data_ptr()
+    assert torch.equal(whole, torch.cat([dk, dv], 1).flatten(1))
 
 
 def test_node_offsets_past_32_bits():
