@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gtscale.kernels import unfused
-from gtscale.kernels.attention import Edges, Scoring
+from gtscale.kernels.attention import Edges, Nodes, Scoring
 from gtscale.kernels.backend import sum_type
 from gtscale.kernels.graph import Graph
 from gtscale.parallel.block import Projection
@@ -93,10 +93,11 @@ def attend(
     scoring = Scoring(scale, negative_slope, dropout, part.head_slice(heads).start)
     edges = Edges(edge_attr, part.edge_mask, None if key is None else part.global_edge_ids)
     q, k, v = part.to_block(q, k, v)
+    nodes = Nodes(q, k, v, edge_query, key)
     if fused:
-        out, edge_out = part.block.attention(q, k, v, edge_query, key, edges, scoring, projection)
+        out, edge_out = part.block.attention(nodes, edges, scoring, projection)
     else:
-        out, edge_out = attention_in_steps(part.block, q, k, v, edge_query, key, edges, scoring)
+        out, edge_out = attention_in_steps(part.block, nodes, edges, scoring)
     sums_edges = edge_attr is not None and negative_slope is None
     return part.to_owners(out, heads), part.to_owners(edge_out, heads) if sums_edges else None
 

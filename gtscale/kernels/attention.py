@@ -18,6 +18,14 @@ class Scoring(NamedTuple):
     first_head: int = 0
 
 
+class Nodes(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    edge_query: Tensor | None
+    key: Tensor | None  # of dropout
+
+
 class Edges(NamedTuple):
     """What attention reads for each edge, in the order of edge tensors."""
 
@@ -27,7 +35,7 @@ class Edges(NamedTuple):
 
 
 class Problem(NamedTuple):
-    """The arguments of `attention`, flat as an operator's must be: nodes, `Edges`, `Csr`, `Scoring`."""
+    """The arguments of `attention`, flat as an operator's must be: `Nodes`, `Edges`, `Csr`, `Scoring`."""
 
     q: Tensor
     k: Tensor

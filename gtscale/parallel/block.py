@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gtscale.kernels import attention, unfused
-from gtscale.kernels.attention import Edges, Scoring
+from gtscale.kernels.attention import Edges, Nodes, Scoring
 from gtscale.kernels.csr import Csr
 
 
@@ -49,18 +49,10 @@ class Block:
         return edges.derived("incidence", build)
 
     def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        edge_query: Tensor | None,
-        key: Tensor | None,
-        edges: Edges,
-        scoring: Scoring,
-        projection: Projection | None,
+        self, nodes: Nodes, edges: Edges, scoring: Scoring, projection: Projection | None
     ) -> tuple[Tensor, Tensor]:
         """The weighted sums of values and of edge features."""
-        out, edge_out, _, _ = attention.attention(q, k, v, edge_query, key, *edges, *self.local.tensors, *scoring)
+        out, edge_out, _, _ = attention.attention(*nodes, *edges, *self.local.tensors, *scoring)
         return out, edge_out
 
     def sddmm(self, rows: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from gtscale.kernels import unfused
-from gtscale.kernels.attention import Edges, Scoring
+from gtscale.kernels.attention import Edges, Nodes, Scoring
 from gtscale.kernels.backend import sum_type
 from gtscale.kernels.csr import Csr, compress
 from gtscale.parallel.block import Block, Projection
@@ -49,19 +49,11 @@ class SplitBlock(Block):
 
     @torch.compiler.disable
     def attention(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        edge_query: Tensor | None,
-        key: Tensor | None,
-        edges: Edges,
-        scoring: Scoring,
-        projection: Projection | None,
+        self, nodes: Nodes, edges: Edges, scoring: Scoring, projection: Projection | None
     ) -> tuple[Tensor, Tensor]:
         saves = self.send_inputs and projection is not None and projection.x.shape[1] < len(projection.weight)
         source = projection if saves and projection is not None else (None, None, None)
-        return SplitAttention.apply(self, scoring, q, k, v, edge_query, key, *edges, *source)
+        return SplitAttention.apply(self, scoring, *nodes, *edges, *source)
 
     @torch.compiler.disable
     def sddmm(self, rows: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:

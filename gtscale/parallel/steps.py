@@ -5,23 +5,15 @@ from torch import Tensor
 from torch.nn.functional import leaky_relu
 
 from gtscale.kernels import unfused
-from gtscale.kernels.attention import Edges, Scoring
+from gtscale.kernels.attention import Edges, Nodes, Scoring
 from gtscale.kernels.backend import as_dot_product, sum_type
 from gtscale.kernels.dropout import dropout
 from gtscale.parallel.block import Block
 
 
-def attention_in_steps(
-    block: Block,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    edge_query: Tensor | None,
-    key: Tensor | None,
-    edges: Edges,
-    scoring: Scoring,
-) -> tuple[Tensor, Tensor]:
+def attention_in_steps(block: Block, nodes: Nodes, edges: Edges, scoring: Scoring) -> tuple[Tensor, Tensor]:
     """The results of `Block.attention`."""
+    q, k, v, edge_query, key = nodes
     wide, slope = sum_type(q.dtype), scoring.negative_slope
     q, k = (q, k) if slope is None else as_dot_product(q, k)
     scores = block.sddmm(q, k, wide)
