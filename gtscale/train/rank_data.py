@@ -50,7 +50,8 @@ def layout_of(config: Config, ranks: int) -> Layout:
 
 
 def reads_edge_features(config: Config, dataset: Dataset) -> bool:
-    return dataset.edge_features is not None and config.model.conv in READS_EDGE_FEATURES
+    model = config.model
+    return dataset.edge_features is not None and (model.class_ is not None or model.conv in READS_EDGE_FEATURES)
 
 
 def load_rank_data(config: Config, dataset: Dataset, job: Job, partition: Partition | None = None) -> RankData:
