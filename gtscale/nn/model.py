@@ -1,5 +1,6 @@
 """The built-in model: an input projection, blocks around a convolution, a norm and a linear head."""
 
+from functools import partial
 from typing import Literal
 
 from torch import Tensor, nn
@@ -15,7 +16,7 @@ from gtscale.nn.inputs import InputProjection, Inputs
 from gtscale.nn.randomness import Dropout
 from gtscale.nn.sage_conv import SAGEConv
 from gtscale.nn.transformer_conv import TransformerConv
-from gtscale.parallel.pruning import for_last_layer
+from gtscale.parallel.pruning import for_last_layer, only_rows
 from gtscale.parallel.shard import Shard, as_shard
 
 Conv = Literal["transformer", "gat", "agnn", "gcn", "sage"]
@@ -29,8 +30,8 @@ class PlainBlock(nn.Module):
         super().__init__()
         self.conv, self.conv_dropout = conv, Dropout(dropout)
 
-    def forward(self, x: Tensor, graph: Graph | Shard, *edge_attr: Tensor) -> Tensor:
-        return self.conv_dropout(self.conv(x, graph, *edge_attr), graph)
+    def forward(self, x: Tensor, graph: Graph | Shard, *edge_attr: Tensor, rows: Tensor | None = None) -> Tensor:
+        return self.conv_dropout(*only_rows(self.conv(x, graph, *edge_attr), as_shard(graph), rows))
 
 
 class ResidualBlock(nn.Module):
@@ -42,8 +43,9 @@ class ResidualBlock(nn.Module):
         self.feed_norm, self.feed_dropout = nn.LayerNorm(hidden), Dropout(dropout)
         self.feed_in, self.feed_out = nn.Linear(hidden, hidden), nn.Linear(hidden, hidden)
 
-    def forward(self, x: Tensor, graph: Graph | Shard, *edge_attr: Tensor) -> Tensor:
+    def forward(self, x: Tensor, graph: Graph | Shard, *edge_attr: Tensor, rows: Tensor | None = None) -> Tensor:
         x = x + self.conv_dropout(self.conv(self.conv_norm(x), graph, *edge_attr), graph)
+        x, graph = only_rows(x, as_shard(graph), rows)
         return x + self.feed_dropout(self.feed_out(gelu(self.feed_in(self.feed_norm(x)))), graph)
 
 
@@ -90,17 +92,13 @@ class GraphModel(nn.Module):
         self.blocks = nn.ModuleList(kind(convolution(), hidden, dropout) for _ in range(layers))
         self.norm, self.head = nn.LayerNorm(hidden), nn.Linear(hidden, out_channels)
 
-    def embed(self, x: Inputs, graph: Graph | Shard, *edge_attr: Tensor) -> Tensor:
-        """`[nodes, hidden]`: what the head reads."""
+    def forward(self, x: Inputs, graph: Graph | Shard, *edge_attr: Tensor, rows: Tensor | None = None) -> Tensor:
+        """With `rows`, only those are returned, and the rest are dropped right after the last convolution."""
         h = self.input(x)
         for block in self.blocks:
-            if block is self.blocks[-1] and self.training and self.prunes:
+            last = block is self.blocks[-1]
+            if last and self.training and self.prunes:
                 graph, edge_attr = for_last_layer(as_shard(graph), *edge_attr)
-            if self.recompute and h.requires_grad:
-                h = checkpoint(block, h, graph, *edge_attr, use_reentrant=False)
-            else:
-                h = block(h, graph, *edge_attr)
-        return self.norm(h.to(self.norm.weight.dtype))
-
-    def forward(self, x: Inputs, graph: Graph | Shard, *edge_attr: Tensor) -> Tensor:
-        return self.head(self.embed(x, graph, *edge_attr))
+            run = partial(checkpoint, block, use_reentrant=False) if self.recompute and h.requires_grad else block
+            h = run(h, graph, *edge_attr, rows=rows if last else None)
+        return self.head(self.norm(h.to(self.norm.weight.dtype)))

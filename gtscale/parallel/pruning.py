@@ -1,4 +1,4 @@
-"""The last layer of a training step needs only the edges into the rows that the loss reads.
+"""The last layer of a training step needs only the rows that the loss reads, and the edges into them.
 
 On ogbn-products those are 8% of the nodes. The loss and its gradients are unchanged, and so is what travels.
 """
@@ -24,6 +24,11 @@ class _Pruned(NamedTuple):
 def for_last_layer(part: Shard, *edge_tensors: Tensor) -> tuple[Shard, tuple[Tensor, ...]]:
     """The shard and its edge tensors without the edges into rows outside `part.loss_rows`."""
     return (part, edge_tensors) if part.loss_rows is None else _prune(part, part.loss_rows, edge_tensors)
+
+
+def only_rows(x: Tensor, part: Shard, rows: Tensor | None) -> tuple[Tensor, Shard]:
+    """These of a rank's rows, or all if None, and a shard that serves only to name them for dropout."""
+    return (x, part) if rows is None else (x.index_select(0, rows), replace(part, node_ids=part.nodes[rows]))
 
 
 @torch.compiler.disable

@@ -11,6 +11,7 @@ from gtscale.config.schema import TrainConfig
 from gtscale.data import Dataset
 from gtscale.data.partition import Partition
 from gtscale.errors import UserError
+from gtscale.nn.model import GraphModel
 from gtscale.nn.randomness import make_key, set_step
 from gtscale.parallel.replicas import sync_gradients, sync_parameters
 from gtscale.parallel.shard import Shard
@@ -70,14 +71,19 @@ class Trainer:
         self._seed_torch(epoch)
         if train.edge_dropout:
             part = part.dropping_edges(train.edge_dropout, make_key(train.seed, epoch, "edges"))
-        losses = self.task.losses(self.outputs(part).index_select(0, split.rows), split.labels)
+        losses = self.task.losses(self.outputs(part, split.rows), split.labels)
         loss = part.mean(losses if split.labelled is None else losses.flatten().index_select(0, split.labelled))
         loss.backward()
         return loss.detach()
 
-    def outputs(self, part: Shard) -> Tensor:
+    def outputs(self, part: Shard, rows: Tensor | None = None) -> Tensor:
+        """Of these of the rank's rows, or of all."""
+        inputs = self.data.features, part, *self.data.edge_attr
         with self.autocast():
-            return self.model(self.data.features, part, *self.data.edge_attr).float()
+            if isinstance(self.model, GraphModel):
+                return self.model(*inputs, rows=rows).float()
+            outputs = self.model(*inputs).float()
+        return outputs if rows is None else outputs.index_select(0, rows)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.job.device.type, torch.bfloat16, enabled=self.config.train.precision == "bf16")

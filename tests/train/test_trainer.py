@@ -76,16 +76,18 @@ def test_raw_gradients_with_missing_labels_and_a_rank_that_has_none(strategy):
 
 
 @pytest.mark.parametrize("conv", ["transformer", "gat", "agnn", "gcn", "sage"])
-def test_skipping_the_last_layers_unread_edges_changes_no_gradient(conv):
+@pytest.mark.parametrize("block", ["residual", "plain"])
+def test_skipping_the_last_layers_unread_edges_and_rows_changes_no_gradient(conv, block):
     def both(trainer):
         edges = []
         last = trainer.model.blocks[-1].conv
         last.register_forward_pre_hook(lambda _, arguments: edges.append(arguments[1].block.num_edges))
         pruned = raw_gradients(trainer)
-        trainer.model.prunes = False
+        trainer.model.prunes, outputs = False, trainer.outputs
+        trainer.outputs = lambda part, rows: outputs(part)[rows]
         return pruned, raw_gradients(trainer), edges
 
-    config = config_of(*DROPOUT, f"model.conv={conv}", "data.synthetic.edge_features=2")
+    config = config_of(*DROPOUT, f"model.conv={conv}", f"model.block={block}", "data.synthetic.edge_features=2")
     dataset = data.load(config.data)
     ((pruned, whole, edges),) = on_trainers(config, 1, both, replace(dataset, train=np.arange(200) % 4 == 0))
     assert_near(pruned, whole, 1e-6)
