@@ -75,17 +75,26 @@ def table_parts(path: Path, key: str) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise _absent(path, key)
-    visible = [
-        file
-        for file in sorted(path.rglob("*"))
-        if file.is_file() and not any(part[0] in "._" for part in file.relative_to(path).parts)
-    ]
-    parts = [file for file in visible if _suffix(file) in _TABLES or file.name.startswith("part-")]
+    parts = [file for file in _visible(path) if _is_part(file)]
     if not parts:
         raise UserError(
             f"{key}: the folder {path} holds no CSV, TSV or Parquet files. Give the table's file or folder."
         )
     return parts
+
+
+def other_files(path: Path) -> list[str]:
+    """What a table's folder holds besides its parts and bookkeeping."""
+    return [str(file.relative_to(path)) for file in _visible(path) if not _is_part(file)]
+
+
+def _visible(folder: Path) -> list[Path]:
+    files = (file for file in folder.rglob("*") if not file.is_dir())
+    return sorted(file for file in files if not any(name[0] in "._" for name in file.relative_to(folder).parts))
+
+
+def _is_part(file: Path) -> bool:
+    return _suffix(file) in _TABLES or file.name.startswith("part-")
 
 
 def _find(config: DataConfig) -> tuple[str, Found, NamedSet | None]:
@@ -112,13 +121,7 @@ def _find(config: DataConfig) -> tuple[str, Found, NamedSet | None]:
     from gtscale.data.download import fetch
 
     folder = config.root / entry.name
-    fetch(
-        entry,
-        folder,
-        _archive(entry.name, config.root),
-        config,
-        lambda: _recognise(folder, entry.name) is not None,
-    )
+    fetch(entry, folder, _archive(entry.name, config.root), config, lambda: _recognise(folder, entry.name) is not None)
     if (fetched := _recognise(folder, entry.name)) is None:
         raise UserError(
             f"{folder} does not hold {entry.name} in its published layout. Remove the folder and run again."
@@ -148,8 +151,11 @@ def _recognise(path: Path, name: str = "") -> Found | None:
     if (path / "raw/edge.csv.gz").is_file() or (path / "raw/node-label.npz").is_file():
         files = [*path.glob("raw/*"), *path.glob("split/*/*.csv.gz")]
         return "ogb", path, sorted(file for file in files if file.is_file())
-    if all((path / file).is_file() for file in ("reddit_data.npz", "reddit_graph.npz")):
-        return "reddit", path, [path / "reddit_data.npz", path / "reddit_graph.npz"]
+    reddit = [path / "reddit_data.npz", path / "reddit_graph.npz"]
+    if all(map(Path.is_file, reddit)):
+        return "reddit", path, reddit
+    if name == "reddit" and any(map(Path.is_file, reddit)):  # Either alone would pass for an .npz graph.
+        return None
 
     graphs: dict[str, Found] = {}
     for file in sorted(path.iterdir()):

@@ -97,6 +97,11 @@ def test_an_interrupted_set_of_files_is_completed(site):
     assert site.requests == ["/ind.cora.test.index"]
 
 
+def test_half_of_reddit_is_not_taken_for_the_graph(tmp_path):
+    (write_reddit(tmp_path / "reddit", [(0, 1)]) / "reddit_data.npz").unlink()
+    assert "Put reddit.zip" in refusal(name="reddit", root=tmp_path)
+
+
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [(None, "File not found"), ("cut", "ended after 10"), ("stall", "timed out"), ("page", "web page")],

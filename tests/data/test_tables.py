@@ -18,7 +18,7 @@ def tables(tmp_path, edges="source,target\n3,7\n7,3\n", nodes="id\n3\n7\n12\n", 
     }
 
 
-def frames(count=400):
+def frames(count=130):
     random = np.random.default_rng(0)
     ids = [f"user {number}" for number in random.permutation(count)]
     nodes = {
@@ -39,7 +39,7 @@ def frames(count=400):
 
 def save(frame, path):
     if path.suffix == ".parquet":
-        frame.to_parquet(path, row_group_size=150)
+        frame.to_parquet(path, row_group_size=50)
     elif path.suffix:
         frame.to_csv(path, index=False, sep="\t" if ".tsv" in path.name else ",")
     else:  # As Spark leaves it, but with the columns of one part in another order.
@@ -159,6 +159,8 @@ def test_an_unknown_id_is_refused_with_file_and_row(tmp_path, unknown):
         ({"edges": "source,target\n3,7\n3,7,12\n"}, "e.csv, row 3: '3,7,12' has 3 cells"),
         ({"edges": "source,target,w\n3,7,1\n,,2\n"}, "row 3, column 'source': the empty cell"),
         ({"edges": 'source,target,note\n3,7,"open\n7,3,x\n'}, "row 2: a quote is never closed"),
+        ({"edges": 'source,target,note\n3,7,"open\n7,3,x'}, "row 2: a quote is never closed"),
+        ({"edges": 'source,target,note\n3,7,\n3,7,"open\n7,3,"again\n3,12,x\n'}, "row 3: a quote is never closed"),
         ({"edges": "3,7\n7,3\n"}, "data.edges.header=false"),
         ({"edges": b"PAR1 cut short"}, "not a whole Parquet file"),
     ],
@@ -206,7 +208,18 @@ def test_unused_columns_are_named_when_no_feature_is(tmp_path):
     assert "To use 'age', set data.nodes.features" in data.warnings[0]
 
 
-@pytest.mark.parametrize("text", ["# A graph\n# Nodes: 2\n1\t2\n", "% comment\n1 2 0.5\n", "1,2"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# A graph\n# Nodes: 2\n1\t2\n",
+        "% comment\n1 2 0.5\n",
+        "1,2",
+        "1;2;0,5",
+        "1\t2\t0,5",
+        '1,2,"a;b"',
+        "1,2,a;b;c;d",
+    ],
+)
 def test_an_edge_list_without_a_header(tmp_path, text):
     assert named_edges(dataset(edges={"path": write(tmp_path / "e.txt", text), "header": False})) == [("1", "2")]
 
@@ -222,3 +235,21 @@ def test_an_edge_list_without_a_header(tmp_path, text):
 def test_a_likely_slip_is_pointed_out(tmp_path, files, warning):
     (found,) = dataset(**tables(tmp_path, **files)).warnings
     assert warning in found
+
+
+def test_a_quoted_note_may_end_with_a_line_break(tmp_path):
+    edges = 'source,target,note\n3,7,"padded" \n7,3,"two\nlines\n"\n'
+    assert named_edges(dataset(**tables(tmp_path, edges))) == [("3", "7"), ("7", "3")]
+
+
+def test_a_pattern_leaves_out_the_index_that_pandas_saves(tmp_path):
+    pd.DataFrame({"id": [3, 7, 12], "x": [1, 2, 3]}, index=[5, 9, 6]).to_parquet(tmp_path / "n.parquet")
+    data = dataset(edges=tables(tmp_path)["edges"], nodes={"path": tmp_path / "n.parquet", "features": "*"})
+    assert data.features.tolist() == [[1], [2], [3]]
+
+
+def test_files_that_are_not_read_as_parts_are_named(tmp_path):
+    for name in ("0.csv", "1.csv.xz", "_SUCCESS"):
+        write(tmp_path / "e" / name, "from,to\na,b\nb,a\n")
+    (warning,) = dataset(edges=tmp_path / "e").warnings
+    assert "not read: '1.csv.xz'." in warning

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from gtscale.config import EdgeTable
 from gtscale.data import limits, source
+from gtscale.data.locate import other_files
 from gtscale.data.readers.tables import nodes as node_table
 from gtscale.data.readers.tables.cells import Batch, find
 from gtscale.data.readers.tables.table import Table
@@ -56,6 +57,9 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> Source:
         graph = node_table.read(config.nodes, origin.task, config.unlabelled)
     graph.edges = _edges(edges, ends, widths, graph.ids, config.nodes.path if config.nodes else spec.path)
     graph.edge_width = sum(widths.values())
+    for path in [spec.path, config.nodes.path] if config.nodes else [spec.path]:
+        if others := other_files(path):
+            graph.warnings.append(f"{path}: these are not read: {listing(others)}. Save parts as .csv or .parquet.")
     return graph
 
 
@@ -106,8 +110,5 @@ def _unknown_id(group: list[Batch], ends: list[str], numbers: pa.ChunkedArray, n
     row = int(unknown.any(axis=0).argmax())
     end = ends[int(unknown[:, row].argmax())]
     batch, row = find(group, row)
-    return batch.error(
-        end,
-        row,
-        f"is not an id in {nodes}. Add that node or remove the edge; ids are compared as text, exactly",
-    )
+    fix = "Add that node or remove the edge; ids are compared as text, exactly"
+    return batch.error(end, row, f"is not an id in {nodes}. {fix}")

@@ -19,6 +19,8 @@ from gtscale.data.report import listing
 from gtscale.data.source import Array
 from gtscale.errors import UserError
 
+_PANDAS_INDEX = "__index_level_"  # The column in which pandas saves an index that has no name.
+
 
 class ParquetFile:
     separator = None
@@ -65,7 +67,7 @@ class Table:
 
     def matching(self, patterns: Sequence[str], option: str, besides: Sequence[str]) -> list[str]:
         """The columns that `option` names, outright or by patterns, which never pick those `besides`."""
-        others = [column for column in self.columns if column and column not in besides]
+        others = [c for c in self.columns if c and c not in besides and not c.startswith(_PANDAS_INDEX)]
         names: list[str] = []
         for pattern in patterns:
             matches = [] if self.has(pattern) else [c for c in others if fnmatchcase(plain(c), plain(pattern))]

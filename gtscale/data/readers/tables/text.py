@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +25,8 @@ _SEPARATORS = (",", "\t", ";", "|", " ")
 _HEAD_LINES = 64
 _COMMENTS = ("#", "%")
 
+Row = tuple[str, int, list[str]]  # A separator, a line's number from 0, and the cells that they make.
+
 
 @lru_cache(maxsize=1 << 16)
 def plain(name: str) -> str:
@@ -35,38 +37,20 @@ def plain(name: str) -> str:
 class TextFile:
     def __init__(self, path: Path, spec: TableFile, key: str, expected: Sequence[str]) -> None:
         self.path, self._spec, self._key = path, spec, key
-        with self._explained(), io.TextIOWrapper(pa.input_stream(path), spec.encoding, newline="") as file:
+        with self._explained(), self._lines() as file:
             head = [line.removeprefix("\ufeff") for line in islice(file, _HEAD_LINES)]
         if any("\0" in line for line in head):
             raise self._not_text()
         self._block = max(BLOCK_BYTES, 4 * sum(map(len, head)))  # A block must hold any one row.
 
-        separators = [spec.separator] if spec.separator else _SEPARATORS
-        lines = {k: line for k, line in enumerate(head) if line.strip()}
-        if not spec.header:
-            lines = dict(islice(((k, line) for k, line in lines.items() if not line.startswith(_COMMENTS)), 1))
-        candidates = [(separator, k, _cells(line, separator)) for separator in separators for k, line in lines.items()]
-        wanted = set(map(plain, expected)) if spec.header else set()
-
-        def likeness(candidate: tuple[str, int, list[str]]) -> tuple[int, bool, bool, int]:
-            """The header is the row that names the most wanted columns; failing that, the fullest."""
-            separator, _, cells = candidate
-            named = len(wanted.intersection(map(plain, cells)))
-            plausible = len(cells) > 1 or named > 0
-            return (
-                named,
-                plausible,
-                separator != " ",
-                0 if named or not spec.header else sum(map(bool, cells)),
-            )
-
-        self.separator, line, cells = max(candidates, key=likeness, default=(",", 0, []))
+        self.separator, line, cells = _header(head, spec, expected) if spec.header else _first_row(head, spec)
         self._skipped = line + spec.header
         self.columns = cells if spec.header else [str(k + 1) for k in range(len(cells))]
         body = [_cells(text, self.separator) for text in head[self._skipped :] if text.strip()]
         if body and all(len(row) == len(cells) + 1 and not row[-1] for row in body):
             self.columns.append("")  # Each row ends with a separator.
         self._has_rows = bool(body) or len(head) == _HEAD_LINES
+        self._quotes_checked = False
 
     def read(self, positions: list[int]) -> Iterator[tuple[list[pa.Array], Array]]:
         """Those columns, trimmed, a batch at a time, with the row numbers that a spreadsheet shows."""
@@ -83,7 +67,7 @@ class TextFile:
             passed_over.append(row.number)
             return "skip"
 
-        next_row, last_cell = self._skipped + 1, ""
+        next_row = self._skipped + 1
         with (
             self._explained(ragged),
             pyarrow.csv.open_csv(
@@ -108,19 +92,40 @@ class TextFile:
                 rows = np.arange(next_row, next_row + len(batch))
                 while passed_over and passed_over[0] <= rows[-1]:
                     rows[np.searchsorted(rows, passed_over.popleft()) :] += 1
-                next_row, last_cell = rows[-1] + 1, batch.columns[-1][-1].as_py()
+                next_row = rows[-1] + 1
+                if not self._quotes_checked and any(map(_has_line_break, batch.columns)):
+                    self._check_quotes()
                 if (keep := self._content(batch)) is not None:
                     batch, rows = batch.filter(keep), rows[keep]
                 yield [pc.utf8_trim_whitespace(batch.column(k)) for k in positions], rows
-        if last_cell.endswith(("\n", "\r")):
-            raise UserError(f"{self.path}, row {next_row - 1}: a quote is never closed. Close or remove it.")
+
+    def _lines(self) -> io.TextIOWrapper:
+        return io.TextIOWrapper(pa.input_stream(self.path), self._spec.encoding, newline="")
+
+    def _check_quotes(self) -> None:
+        """Arrow lets a stray quote swallow the rows up to the next quote, or the end. A strict parser does not."""
+        limit = csv.field_size_limit(2 * self._block)
+        try:
+            with self._lines() as file:
+                reader = csv.reader(islice(file, self._skipped, None), delimiter=self.separator, strict=True)
+                for row in count(self._skipped + 1):
+                    start = reader.line_num
+                    try:
+                        if next(reader, None) is None:
+                            break
+                    except csv.Error as error:  # Within one line, as in `"a" ,b`, no row is lost.
+                        if reader.line_num > start + 1 or "end of data" in str(error):
+                            raise UserError(
+                                f"{self.path}, row {row}: a quote is never closed. Close or remove it."
+                            ) from None
+        finally:
+            csv.field_size_limit(limit)
+        self._quotes_checked = True
 
     def _content(self, batch: pa.RecordBatch) -> Array | None:
         """A mask that drops empty rows and repeats of the header, or None if there are none."""
-        empty, repeat = (
-            np.ones(len(batch), bool),
-            np.full(len(batch), self._spec.header and len(self.columns) > 1),
-        )
+        empty = np.ones(len(batch), bool)
+        repeat = np.full(len(batch), self._spec.header and len(self.columns) > 1)
         for name, column in zip(self.columns, batch.columns, strict=True):
             cells = pc.utf8_trim_whitespace(column)
             empty &= pc.equal(cells, "").to_numpy(zero_copy_only=False)
@@ -156,6 +161,40 @@ class TextFile:
             f"{self.path} is not {self._spec.encoding} text. Save it as UTF-8, or set {self._key}.encoding: "
             "cp1252 for a Western Windows file, utf-16 for Excel's 'Unicode Text'."
         )
+
+
+def _header(head: list[str], spec: TableFile, expected: Sequence[str]) -> Row:
+    """The row that names the most expected columns; failing that, the fullest."""
+    wanted = set(map(plain, expected))
+
+    def likeness(row: Row) -> tuple[int, bool, bool, int]:
+        separator, _, cells = row
+        named = len(wanted.intersection(map(plain, cells)))
+        return named, len(cells) > 1 or named > 0, separator != " ", 0 if named else sum(map(bool, cells))
+
+    return max(_readings(head, spec), key=likeness, default=(",", 0, []))
+
+
+def _first_row(head: list[str], spec: TableFile) -> Row:
+    """The first row of a file with no header."""
+
+    def likeness(row: Row) -> tuple[int, bool, bool, bool]:
+        separator, line, cells = row
+        unsplit = any(";" in cell for cell in cells[:1]) or "\t" in "".join(cells)  # `a;b;0,5`, cut at its comma.
+        return -line, len(cells) > 1, separator != " ", not unsplit
+
+    rows = (row for row in _readings(head, spec) if not head[row[1]].startswith(_COMMENTS))
+    return max(rows, key=likeness, default=(",", 0, []))
+
+
+def _readings(head: list[str], spec: TableFile) -> Iterator[Row]:
+    for separator in [spec.separator] if spec.separator else _SEPARATORS:
+        yield from ((separator, k, _cells(line, separator)) for k, line in enumerate(head) if line.strip())
+
+
+def _has_line_break(cells: pa.Array) -> bool:
+    text = cells.buffers()[2].to_pybytes()  # Many times faster than a search of each cell.
+    return b"\n" in text or b"\r" in text
 
 
 def _cells(line: str, separator: str) -> list[str]:
