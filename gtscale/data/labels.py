@@ -38,16 +38,14 @@ def from_array(values: Array, nodes: int, task: str, unlabelled: tuple[str, ...]
     """Labels as PyG and OGB hold them: NaN, and negative numbers beside class 0, are unlabelled."""
     if values.dtype.kind in "US" and values.shape in ((nodes,), (nodes, 1)):
         text = np.char.decode(values.ravel(), errors="backslashreplace") if values.dtype.kind == "S" else values.ravel()
-        known = ~np.isin(text, ["", *unlabelled])
-        classes, codes = np.unique(text[known], return_inverse=True)
-        column = np.full(nodes, np.nan)
-        column[known] = codes
-        return from_classes(column, classes.tolist(), "label", task, where)
+        codes, classes = _encoded(text, ~np.isin(text, ["", *unlabelled]))
+        return from_classes(codes, classes.tolist(), "label", task, where)
 
     numbers = as_matrix(values, nodes, where).astype(np.float64)
     for mark in unlabelled:
         try:
-            numbers[numbers == float(mark)] = np.nan
+            marked = values.dtype.type(mark) if values.dtype.kind == "f" else float(mark)  # Rounded as they were.
+            numbers[numbers == marked] = np.nan
         except ValueError:
             raise UserError(f"data.unlabelled holds {mark!r}, but {where} holds numbers. Give a number.") from None
     if task != "regression" and _whole(numbers) and (numbers == 0).any():
@@ -73,12 +71,9 @@ def from_numbers(numbers: Array, targets: list[str], task: str, where: str) -> L
                 f"{where} has {len(targets)} label columns, but a {task} task has one, holding the class. "
                 "Give one column, or set data.task to multilabel or regression."
             )
-        known = ~np.isnan(numbers[:, 0])
-        distinct, codes = np.unique(numbers[known, 0], return_inverse=True)
-        column = np.full(len(numbers), np.nan)
-        column[known] = codes
+        codes, distinct = _encoded(numbers[:, 0], ~np.isnan(numbers[:, 0]))
         classes = [np.format_float_positional(value, trim="-") for value in distinct[: limits.MAX_CLASSES + 1]]
-        return from_classes(column, classes, targets[0], task, where)
+        return from_classes(codes, classes, targets[0], task, where)
 
     wrong = np.abs(numbers) > np.finfo(np.float32).max if task == "regression" else ~_flags(numbers)
     if wrong.any():
@@ -112,8 +107,8 @@ def from_classes(codes: Array, classes: list[str], target: str, task: str, where
         )
     if task == "binary" and len(classes) > 2:
         raise UserError(
-            f"{where} has {len(classes):,} classes ({listing(classes)}), but data.task is binary. "
-            "Set data.task=multiclass, or list the marks for 'no label' in data.unlabelled."
+            f"{where} has {len(classes):,} classes ({listing(classes)}), but a binary task has two. "
+            "Spell each class one way, set data.task=multiclass, or list the marks for 'no label' in data.unlabelled."
         )
     binary = len(classes) == 2 and task != "multiclass"
     return Labels("binary" if binary else "multiclass", codes.astype(np.float32)[:, None], [target], classes)
@@ -147,6 +142,13 @@ def random(nodes: int, task: str) -> Labels:
         return Labels("multilabel", flags.astype(np.float32), [f"label_{k}" for k in range(_RANDOM_OUTPUTS)])
     classes = 2 if task == "binary" else _RANDOM_OUTPUTS
     return from_classes(generator.integers(classes, size=nodes), list(map(str, range(classes))), "label", task, "")
+
+
+def _encoded(values: Array, known: NDArray[np.bool_]) -> tuple[Array, Array]:
+    """Each known value's position among the distinct ones, or NaN; and those, sorted."""
+    codes = np.full(len(values), np.nan)
+    distinct, codes[known] = np.unique(values[known], return_inverse=True)
+    return codes, distinct
 
 
 def _whole(numbers: Array) -> bool:

@@ -1,5 +1,6 @@
 """The label columns of a node table. Classes keep the user's spelling."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow.compute as pc
 from gtscale.data import labels
 from gtscale.data.labels import Labels
 from gtscale.data.readers.tables.cells import Batch, find
-from gtscale.data.readers.tables.numbers import MISSING
+from gtscale.data.readers.tables.numbers import MISSING, NUMBER
 from gtscale.data.report import listing
 from gtscale.data.source import Array
 
@@ -22,15 +23,19 @@ def read_labels(
     names = list(widths)
     where = f"{batches[0].path}, column {listing(names, 3)}"
     batches = [_without_marks(batch, widths, unlabelled) for batch in batches]
+    marks = [float(mark) for mark in unlabelled if re.match(NUMBER, mark.lower())]  # However the file spells them.
     if sum(widths.values()) > 1 or task in ("regression", "multilabel"):
         numbers = np.concatenate([np.concatenate(batch.numbers(widths, _FIX), axis=1) for batch in batches])
+        numbers[np.isin(numbers, marks)] = np.nan
         targets = [name if width == 1 else f"{name}_{k}" for name, width in widths.items() for k in range(width)]
         return labels.from_numbers(numbers, targets, task, where)
 
     name = names[0]
     text = pa.concat_arrays([batch.columns[name] for batch in batches])
     values, is_word = _parse(batches, name)
+    is_flag = pc.utf8_is_alpha(text).to_numpy(zero_copy_only=False) & np.isfinite(values)  # `yes` has a value too.
     if not is_word.any():
+        values[np.isin(values, marks) & ~is_flag] = np.nan
         task = labels.infer_task(values[:, None], where) if task == "auto" else task
         if task == "regression":
             return labels.from_numbers(values[:, None], names, task, where)
@@ -40,7 +45,7 @@ def read_labels(
             warnings.append(f"{where}: -1 counts as a class. If it means 'no label', set data.unlabelled=-1.")
         return labels.from_classes(codes, classes, name, task, where)
 
-    if task == "auto" and len(np.unique(values[~np.isnan(values)])) > len(pc.unique(text.filter(is_word))):
+    if task == "auto" and len(np.unique(values[~np.isnan(values) & ~is_flag])) > len(pc.unique(text.filter(is_word))):
         batch, row = find(batches, int(is_word.argmax()))
         raise batch.error(name, row, f"is not a number, as most labels are. {_FIX}, or set data.task=multiclass")
     known = pc.invert(pc.is_in(text, pa.array(["", "nan", "NaN"]))).to_numpy(zero_copy_only=False)
@@ -54,10 +59,10 @@ def _without_marks(batch: Batch, widths: dict[str, int], unlabelled: tuple[str, 
     marks = _canonical(pa.array(unlabelled, pa.large_string()))
     columns = {}
     for name, width in widths.items():
-        cells = batch.columns[name] if width > 1 else batch.text(name)
-        columns[name] = (
-            pc.if_else(pc.is_in(_canonical(cells), marks), "", cells) if unlabelled and width == 1 else cells
-        )
+        cells = batch.text(name) if width == 1 else batch.columns[name]
+        if unlabelled and width == 1:
+            cells = pc.if_else(pc.is_in(_canonical(cells), marks), "", cells)
+        columns[name] = cells
     return replace(batch, columns=columns)
 
 
@@ -95,8 +100,6 @@ def _doubts(classes: list[str], where: str) -> list[str]:
     first_spelling: dict[str, str] = {}
     for name in classes:
         if (other := first_spelling.setdefault(name.casefold(), name)) != name:
-            return [
-                *found,
-                f"{where}: {other!r} and {name!r} count as two classes. If they are one, spell them alike.",
-            ]
+            found.append(f"{where}: {other!r} and {name!r} count as two classes. If they are one, spell them alike.")
+            break
     return found
