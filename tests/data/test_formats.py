@@ -9,6 +9,7 @@ import pytest
 import scipy.io
 import torch
 from scipy import sparse
+from torch_geometric import EdgeIndex
 from torch_geometric.data import Data, HeteroData
 
 from gtscale.data import save_pyg
@@ -43,6 +44,7 @@ WRITERS = {
         layout: lambda at, layout=layout: saved(sparse.save_npz, at / "g.npz", ONE_EDGE.asformat(layout))
         for layout in ("coo", "csr", "csc", "dia")
     },
+    "bsr": lambda at: saved(sparse.save_npz, at / "g.npz", ONE_EDGE.tobsr((2, 2))),
     "mtx": lambda at: saved(scipy.io.mmwrite, at / "g.mtx", ONE_EDGE),
     "metis": lambda at: write(at / "g.graph", "2 1\n2\n\n"),
     "csv": lambda at: write(at / "g.csv", "target,source\nb,a\n"),
@@ -54,6 +56,7 @@ WRITERS = {
     "ogb": lambda at: write_ogb(at, "arxiv", edges=[[0, 1]]).folder,
     "ogb binary": lambda at: write_ogb(at, "papers100M", edges=[[0, 1]]).folder,
     "reddit": lambda at: write_reddit(at, [(0, 1)]),
+    "pyg EdgeIndex": lambda at: save_pyg(Data(edge_index=EdgeIndex([[0], [1]]), num_nodes=2), at / "g"),
     "pyg": lambda at: save_pyg(Data(edge_index=torch.tensor([[0], [1]]), num_nodes=2), at / "g"),
 }
 
@@ -236,3 +239,8 @@ def test_save_pyg_guards_other_files_and_versions(tmp_path):
         save_pyg(HeteroData(), tmp_path / "g")
     write(save_pyg(graph, tmp_path / "g") / "gtscale-graph.json", '{"format": 2}')
     assert "format version 2" in refusal(path=tmp_path / "g")
+
+
+def test_sparse_features_need_a_row_for_each_node(tmp_path):
+    graph = Data(x=torch.eye(20).to_sparse(), edge_index=torch.tensor([[0], [1]]), num_nodes=21)
+    assert "20 rows of features for 21 nodes" in refusal(path=save_pyg(graph, tmp_path / "g"))

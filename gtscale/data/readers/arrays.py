@@ -43,6 +43,8 @@ def from_arrays(
     ends = _ends(arrays[name["edges"]], name["edges"] == "edge_index", where["edges"])
     nodes = _count_nodes(arrays, name, ends, where)
     limits.check_nodes(nodes, str(origin.path))
+    if sparse_features is not None and (rows := sparse_features.shape[0]) != nodes:
+        raise UserError(f"{origin.path} has {rows:,} rows of features for {nodes:,} nodes. Save a row for each.")
 
     def matrix(part: str, rows: int) -> Array | None:
         values = as_matrix(arrays[name[part]], rows, where[part]) if part in name else None

@@ -41,6 +41,7 @@ def from_archive(archive: Archive, weighted: bool = True) -> Source:
     nodes = _side(tuple(archive["shape"].tolist()), path)
     if layout not in ("coo", "csr", "csc"):
         matrix = sparse.load_npz(path).tocoo()
+        matrix.eliminate_zeros()  # Blocks and diagonals are padded with them.
         return _from_pairs(matrix.row, matrix.col, _weights(matrix.data, path) if weighted else None, nodes, path)
     weights = _weights(archive["data"], path) if weighted else None
     if layout == "coo":

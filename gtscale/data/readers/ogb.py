@@ -117,12 +117,10 @@ def _batches(path: Path, kind: pa.DataType) -> Iterator[Array]:
     try:
         with pa.input_stream(path) as stream:
             first = stream.read(_BLOCK_BYTES).partition(b"\n")[0]
-        names = [str(column) for column in range(first.count(b",") + 1)]
-        yield from (
-            [np.zeros((0, 1), kind.to_pandas_dtype())]
-            if not first and kind == pa.int64()
-            else _parse(path, names, kind)
-        )
+        if not first and kind == pa.int64():  # Such as a split with no nodes.
+            yield np.zeros((0, 1), np.int64)
+        else:
+            yield from _parse(path, [str(column) for column in range(first.count(b",") + 1)], kind)
     except (OSError, pa.ArrowInvalid) as error:
         raise UserError(f"Cannot read {path}: {error}. {_AGAIN}") from None
 
