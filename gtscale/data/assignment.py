@@ -1,5 +1,6 @@
 """The user's own partition: a rank for each node, in node order or beside the node's id."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from gtscale.config import TableFile
 from gtscale.data.dataset import Dataset
 from gtscale.data.readers.tables.cells import Batch, distinct_ids, find
+from gtscale.data.readers.tables.numbers import NUMBER
 from gtscale.data.readers.tables.table import Table
 from gtscale.data.report import count, listing
 from gtscale.data.source import Array
@@ -47,20 +49,25 @@ def _from_array(path: Path, ranks: int) -> Array:
 
 def _from_table(path: Path, dataset: Dataset, ranks: int) -> Array:
     table = Table(TableFile(path=path), _KEY, _ID_NAMES + _RANK_NAMES)
-    if table.columns[-1].lstrip("-").replace(".", "").isdigit():  # A rank, not a column's name.
+    if re.match(NUMBER, table.columns[-1]):  # A rank, not a column's name.
         table = Table(TableFile(path=path, header=False), _KEY, ())
-    rank, id_ = (next((table.column(n, "") for n in names if table.has(n)), None) for names in (_RANK_NAMES, _ID_NAMES))
-    if len(table.columns) > 2 and not (rank and id_):
-        raise UserError(f"{path} has the columns {listing(table.columns)}. Name two of them id and rank.")
-    rank = rank or next((name for name in reversed(table.columns) if name != id_), table.columns[-1])
-    id_ = id_ or next((name for name in table.columns if name != rank), None)
-
-    batches = list(table.batches([rank, id_] if id_ else [rank]))
+    rank, id_ = _columns(table)
+    batches = list(table.batches([rank] if id_ is None else [rank, id_]))
     owners = np.concatenate([np.zeros(0), *(batch.numbers({rank: 1}, "Correct it")[0][:, 0] for batch in batches)])
     if (position := _first_wrong(owners, ranks)) is not None:
         batch, row = find(batches, position)
         raise batch.error(rank, row, _not_a_rank(ranks))
-    return owners[_row_of_each_node(batches, id_, dataset)] if id_ and batches else owners
+    return owners[_row_of_each_node(batches, id_, dataset)] if id_ is not None and batches else owners
+
+
+def _columns(table: Table) -> tuple[str, str | None]:
+    """The column of ranks, and that of ids if there is one. It may have no name, as pandas saves an index."""
+    columns = table.columns[:1] + [name for name in table.columns[1:] if name]
+    rank, id_ = (next((table.column(n, "") for n in names if table.has(n)), None) for names in (_RANK_NAMES, _ID_NAMES))
+    if len(columns) > 2 and not (rank and id_):
+        raise UserError(f"{table.spec.path} has the columns {listing(columns)}. Name two of them id and rank.")
+    rank = rank or next((name for name in reversed(columns) if name != id_), columns[-1])
+    return rank, id_ or next((name for name in columns if name != rank), None)
 
 
 def _row_of_each_node(batches: list[Batch], column: str, dataset: Dataset) -> Array:
