@@ -13,6 +13,7 @@ import json
 import os
 import re
 import shutil
+import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
     from gtscale.config import DataConfig
 
 # Raise this when the layout changes, or when a reader would give other arrays for the same files.
-FORMAT = 1
+FORMAT = 2
 
 _FACTS = "store.json"
 # Keys that leave the stored arrays alone, or that `Origin` holds in resolved form.
@@ -69,7 +70,8 @@ def _prepare(origin: Origin, config: DataConfig, folder: Path, recipe: str) -> S
             if found := _read(folder):  # Another process wrote it while this one waited.
                 return found
             for old in folder.parent.glob(f"{recipe}-*"):  # Stale, damaged, or left by a killed writer.
-                shutil.rmtree(old, ignore_errors=True)
+                if not _serves_another_host(old, origin):
+                    shutil.rmtree(old, ignore_errors=True)
             _publish(origin, config, folder)
             if found := _read(folder):
                 return found
@@ -81,6 +83,16 @@ def _prepare(origin: Origin, config: DataConfig, folder: Path, recipe: str) -> S
             f"Cannot prepare {origin.name} in {folder.parent}: {error}. "
             "Set data.store to a writable folder with enough room."
         ) from None
+
+
+def _serves_another_host(folder: Path, origin: Origin) -> bool:
+    """Hosts that share a store may each have the source on a disk of their own, at one path but with other times."""
+    found = None if folder.suffix == ".partial" else _read(folder)
+    return found is not None and found[0]["host"] != socket.gethostname() and not _same_disk(folder, origin.files)
+
+
+def _same_disk(folder: Path, files: list[Path]) -> bool:
+    return all(file.stat().st_dev == folder.stat().st_dev for file in files)
 
 
 def _publish(origin: Origin, config: DataConfig, folder: Path) -> None:
@@ -97,7 +109,8 @@ def _publish(origin: Origin, config: DataConfig, folder: Path) -> None:
             raise UserError(f"{origin.path} changed while it was being read. Run again once it is complete.")
         shutil.rmtree(scratch)
         arrays = sorted(path.stem for path in partial.glob("*.npy"))
-        (partial / _FACTS).write_text(json.dumps({"format": FORMAT, "arrays": arrays, **facts}, indent=1))
+        facts = {"format": FORMAT, "host": socket.gethostname(), "arrays": arrays, **facts}
+        (partial / _FACTS).write_text(json.dumps(facts, indent=1))
         for path in partial.iterdir():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
@@ -108,13 +121,7 @@ def _publish(origin: Origin, config: DataConfig, folder: Path) -> None:
 
 def _recipe(origin: Origin, config: DataConfig) -> str:
     options = config.model_dump(exclude=_NOT_IN_RECIPE)
-    source = [
-        origin.reader,
-        origin.path if origin.files else None,
-        origin.undirected,
-        origin.task,
-        origin.featureless,
-    ]
+    source = [origin.reader, origin.path if origin.files else None, origin.undirected, origin.task, origin.featureless]
     return _digest([FORMAT, checksums.BLOCK_BYTES, dataset.SPARSE_ZEROS, source, options])
 
 
@@ -145,6 +152,8 @@ def _assemble(
         warnings.append(f"{count(overlapping, 'node')} in more than one of train, val and test: scores will flatter.")
     if left_out := int(np.count_nonzero((flags != 0) & ~labelled)):
         warnings.append(f"{count(left_out, 'node')} in the split but without a label: left out of it.")
+    if "splits" in arrays and config.fractions != type(config).model_fields["fractions"].default:
+        warnings.append(f"data.fractions is not used, because {origin.name} comes with its split.")
 
     features = arrays.get("features")
     if features is None:

@@ -41,6 +41,12 @@ def from_cells(tmp_path, cells, **keys):
         (from_cells, ["1", "2", "unknown"], {"unlabelled": "unknown"}, "binary", ["1", "2"], [0, 1, NAN]),
         (from_cells, ["0", "1", "-1.0"], {"unlabelled": "-1"}, "binary", ["0", "1"], [0, 1, NAN]),
         (from_cells, ["1.1", "1.10"], {"task": "binary"}, "binary", ["1.1", "1.10"], [0, 1]),
+        (from_cells, ["yes", "no", "maybe"], {}, "multiclass", ["maybe", "no", "yes"], [2, 1, 0]),
+        (from_cells, ["yes", "no", "0"], {"unlabelled": "0"}, "binary", ["no", "yes"], [1, 0, NAN]),
+        (from_cells, ["0", "1", "-1.0e+00"], {"unlabelled": "-1"}, "binary", ["0", "1"], [0, 1, NAN]),
+        (from_cells, ["0.5", "-999.0000"], {"unlabelled": "-999"}, "regression", [], [0.5, NAN]),
+        (from_cells, ["[0, -1]", "[1, 1]"], {"unlabelled": "-1"}, "multilabel", [], [[0, NAN], [1, 1]]),
+        (from_array, np.float32([0.5, -99.9]), {"unlabelled": "-99.9"}, "regression", [], [0.5, NAN]),
         (from_cells, ["0,5", "2", ""], {}, "regression", [], [0.5, 2, NAN]),
         (from_cells, ["[0, 1]", "", "[1, 1]"], {}, "multilabel", [], [[0, 1], [NAN, NAN], [1, 1]]),
     ],
@@ -64,6 +70,7 @@ def test_labels_are_encoded_for_their_task(tmp_path, source, given, keys, task, 
         (from_array, [[0, 1], [1, 0]], {"task": "multiclass"}, "2 label columns"),
         (from_array, [0.5, np.inf], {}, "node 1 (from 0) is inf"),
         (from_cells, ["1.5", "2.5", "3.5x"], {}, "n.tsv, row 4, column 'y': '3.5x' is not a number"),
+        (from_cells, ["yes", "y", "no"], {}, "Spell each class one way"),
         (from_cells, ["1", "cat"], {"task": "regression"}, "n.tsv, row 3, column 'y': 'cat' is not a number"),
     ],
 )
@@ -120,3 +127,4 @@ def test_given_splits_are_chosen_by_number_and_checked(tmp_path):
     assert second.warnings[0].startswith("2 nodes in more than one of train, val and test")
     assert second.warnings[1].startswith("1 node in the split but without a label")
     assert "has 2 splits" in refusal(path=path, split=2)
+    assert "data.fractions is not used" in dataset(path=path, fractions=(0.8, 0.1, 0.1)).warnings[0]

@@ -1,6 +1,7 @@
 import mmap
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -9,6 +10,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from gtscale.cache import cache_folder
 from gtscale.cli.prepare import prepare
 from gtscale.data import build, store
 from tests.conftest import ROOT
@@ -90,6 +92,26 @@ def test_an_edit_is_noticed_even_with_the_same_size_and_time(tmp_path):
     assert after.fingerprint != before.fingerprint
     assert folders(graph) == [after.folder]
     assert named_edges(before) == [("a", "b")]  # A job that is still running keeps its graph.
+
+
+def test_hosts_with_their_own_copies_of_the_source_share_a_store(graph, monkeypatch):
+    def prepare_on(host):
+        monkeypatch.setattr(socket, "gethostname", lambda: host)
+        os.utime(graph["path"], ns=(0, graph["path"].stat().st_mtime_ns + 1))  # Each copy has its own times.
+        return dataset(**graph).folder
+
+    with monkeypatch.context() as local_disks:
+        local_disks.setattr(store, "_same_disk", lambda *_: False)
+        first, second = prepare_on("one"), prepare_on("two")
+        assert set(folders(graph)) == {first, second}
+        assert {prepare_on("one"), second} == set(folders(graph))
+    assert [prepare_on("three")] == folders(graph)  # The source lies beside the store, so all hosts see this edit.
+
+
+def test_the_cache_folder_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("GTSCALE_CACHE", "~/kept")
+    assert cache_folder() == tmp_path / "kept"
 
 
 def test_a_new_part_is_noticed(tmp_path):
