@@ -122,6 +122,7 @@ def test_a_mistake_in_the_file_gets_one_line_with_its_place(read, text, message)
         (["train.epochs"], "'train.epochs' is not an override"),
         (["train.lr=fast", "train.seed=1"], "override train.lr=fast: train.lr must be a number"),
         (["data.fractions=[1, 0"], "not valid YAML"),
+        (["model.args.since=2024-13-01"], "since=2024-13-01: '2024-13-01' is not a valid timestamp"),
         (["data.path=a", "data.name=b"], "exactly one of"),
     ],
 )
@@ -168,3 +169,7 @@ def test_the_reference_lists_exactly_the_schemas_keys():
     rows = re.findall(r"^\| (`[\w.]+`(?:, `[\w.]+`)*) \|", (ROOT / "docs/config.md").read_text(), re.MULTILINE)
     documented = set(re.findall(r"[\w.]+", " ".join(rows)))
     assert documented == (set(schema_keys(Config)) - {"data", "model", "train", "parallel"}) | {"version"}
+
+
+def test_a_cluster_file_may_start_at_home(read):
+    assert read(DATA, "parallel.cluster=~/c.json").parallel.cluster == str(Path.home() / "c.json")

@@ -61,13 +61,15 @@ class Document:
             raise UserError(f"{path}: an alias refers to the block that holds it. Remove it.") from None
         return document
 
-    def override(self, text: str) -> Key:
-        """Apply one `dotted.key=value` and return its key. A mapping is merged into the one it meets."""
+    def override(self, text: str) -> None:
+        """Apply one `dotted.key=value`. A mapping is merged into the one it meets."""
         place = f"override {text}"
         dotted, equals, value = (part.strip() for part in text.partition("="))
         key = tuple(dotted.split("."))
         if not equals or not all(key):
             raise UserError(f"{text!r} is not an override. Write it as key=value, such as train.epochs=50.")
+        for depth in range(len(key)):
+            self._overrides[key[: depth + 1]] = place
         try:
             if value.startswith(("[", "{", '"', "'")):
                 node = yaml.compose(value, _Loader)
@@ -76,11 +78,9 @@ class Document:
             nested = self._value(node, key, place)
         except (yaml.YAMLError, RecursionError):
             raise UserError(f"{place}: the value is not valid YAML. Check its brackets and quotes.") from None
-        for depth in range(len(key), 0, -1):
-            nested = {key[depth - 1]: nested}
-            self._overrides[key[:depth]] = place
+        for name in reversed(key):
+            nested = {name: nested}
         self.values = _merged(self.values, nested)
-        return key
 
     def overridden(self, key: Key) -> bool:
         return key in self._overrides
@@ -103,7 +103,11 @@ class Document:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, override)
         if node.tag.endswith(":null") or key[: len(UNTYPED)] == UNTYPED:
-            return _Loader("").construct_object(node)
+            try:
+                return _Loader("").construct_object(node)
+            except ValueError:  # It only looks like one, as 2024-13-01 looks like a date.
+                kind = node.tag.rpartition(":")[2]
+                raise UserError(f"{self.place(key)}: {node.value!r} is not a valid {kind}. Quote it.") from None
         return {"path": node.value} if key in TABLES else node.value
 
     def _mapping(self, node: yaml.MappingNode, key: Key, override: str | None) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def _drop_replaced_source(document: Document) -> None:
     if not any(data.get(source) and document.overridden(("data", source)) for source in SOURCES):
         return
     for source, companions in SOURCES.items():
-        kept = document.overridden(("data", source)) and (source != "name" or data[source] == "synthetic")
+        kept = document.overridden(("data", source)) and (source != "name" or data.get(source) == "synthetic")
         for key in () if kept else (source, *companions):
             if not document.overridden(("data", key)):
                 data.pop(key, None)

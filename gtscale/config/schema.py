@@ -1,8 +1,9 @@
 """The one schema of a job."""
 
-from typing import Any, Literal, Self
+from os.path import expanduser
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from gtscale.config.data import DataConfig
 from gtscale.config.fields import Location, Section
@@ -57,7 +58,7 @@ class ParallelConfig(Section):
     cpu_ranks: int = Field(default=0, ge=0)
     features: Literal["device", "host"] = "device"
     feature_cache_gb: float | None = Field(default=None, ge=0)
-    cluster: str | None = None
+    cluster: Annotated[str, AfterValidator(expanduser)] | None = None
     timeout: float = Field(default=600.0, ge=3, le=1e6)
 
 
