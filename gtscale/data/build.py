@@ -37,10 +37,8 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> di
     counts = write_edges(source.edges, source.num_nodes, edge_columns, undirected, folder, scratch)
     features, features_from = source.features, "given"
     if features is None:
-        features, features_from = (
-            made_features(origin.featureless, counts, folder, where),
-            MADE_FROM[origin.featureless],
-        )
+        features = made_features(origin.featureless, counts, folder, where)
+        features_from = MADE_FROM[origin.featureless]
     columns, is_sparse = write_features(features, config.standardize, where, folder, scratch)
 
     warnings = [*source.warnings, *columns.warnings(), *edge_columns.warnings()]

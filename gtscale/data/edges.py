@@ -103,9 +103,8 @@ class _Runs:
             keys = mapped(self._path("keys", run))
             cuts.append([0, *np.searchsorted(keys, splitters), len(keys)])
         for piece in range(len(splitters) + 1):
-            if parts := {
-                run: slice(*at[piece : piece + 2]) for run, at in enumerate(cuts) if at[piece] < at[piece + 1]
-            }:
+            parts = {run: slice(at[piece], at[piece + 1]) for run, at in enumerate(cuts) if at[piece] < at[piece + 1]}
+            if parts:
                 yield _sorted(self._gather("keys", parts), self._gather("features", parts) if self._width else None)
 
     def _gather(self, kind: str, parts: dict[int, slice]) -> Array:

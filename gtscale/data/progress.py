@@ -31,12 +31,6 @@ def byte_bar(text: str, total: int | None) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
 
     label = bars.TextColumn("{task.description}", markup=False)
-    columns = (
-        label,
-        bars.BarColumn(),
-        bars.DownloadColumn(),
-        bars.TransferSpeedColumn(),
-        bars.TimeRemainingColumn(),
-    )
+    columns = label, bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn()
     with bars.Progress(*columns, console=Console(stderr=True)) as progress:
         yield partial(progress.advance, progress.add_task(text, total=total))

@@ -9,7 +9,7 @@ from torch_geometric.utils import to_undirected
 from gtscale.config import load_config
 from gtscale.data import GraphSize, known_size, load
 from tests.conftest import ROOT
-from tests.data.helpers import dataset, edge_list, named_edges
+from tests.data.helpers import dataset, edge_list
 
 
 def pairs(edge_index):
@@ -52,11 +52,12 @@ def test_twitch_from_its_two_files_and_shipped_config(real_data):
     edges, nodes = (real_data / "graphs/twitch-de" / name for name in ("DE_edges.csv", "DE_target.csv"))
     overrides = [f"data.edges.path={edges}", f"data.nodes.path={nodes}"]
     data = load(load_config(ROOT / "configs/twitch-de.yaml", overrides).data)
-    edges, nodes = (
-        pd.read_csv(edges, dtype=str).to_numpy().tolist(),
-        pd.read_csv(nodes, dtype={"new_id": str}),
-    )
-    assert set(named_edges(data)) == {pair for a, b in edges for pair in ((a, b), (b, a))}
+    edges, nodes = pd.read_csv(edges, dtype=str), pd.read_csv(nodes, dtype={"new_id": str})
+    sources, targets = (pd.Index(nodes.new_id).get_indexer(edges[end]) for end in ("from", "to"))
+    one_way = sparse.coo_array((np.ones(len(edges), bool), (targets, sources)), shape=(len(nodes),) * 2)
+    by_target = (one_way + one_way.T).tocsr().sorted_indices()
+    np.testing.assert_array_equal(data.offsets, by_target.indptr)
+    np.testing.assert_array_equal(data.sources, by_target.indices)
     assert data.ids().to_pylist() == nodes.new_id.tolist()
     assert (data.task, data.classes) == ("binary", ["False", "True"])
     np.testing.assert_array_equal(data.labels[:, 0], nodes.mature)
