@@ -84,6 +84,7 @@ def test_labels_that_do_not_fit_are_refused(tmp_path, source, given, keys, messa
         (["0", "1", "-1"], "data.unlabelled=-1"),
         (["EU", "NA"], "'NA' is a class"),
         (["cat", "Cat"], "two classes"),
+        (["caf\u00e9", "cafe\u0301"], "two classes"),
     ],
 )
 def test_doubtful_classes_are_kept_and_pointed_out(tmp_path, cells, warning):

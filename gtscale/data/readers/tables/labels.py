@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -99,7 +100,7 @@ def _doubts(classes: list[str], where: str) -> list[str]:
         found.append(f"{where}: {listing(blanks)} is a class. If it means 'no label', list it in data.unlabelled.")
     first_spelling: dict[str, str] = {}
     for name in classes:
-        if (other := first_spelling.setdefault(name.casefold(), name)) != name:
+        if (other := first_spelling.setdefault(normalize("NFKC", name).casefold(), name)) != name:
             found.append(f"{where}: {other!r} and {name!r} count as two classes. If they are one, spell them alike.")
             break
     return found
