@@ -26,7 +26,7 @@ struct EdgeGradient {
 DEVICE EdgeGradient differentiate(const Inputs &in, const RowSide &i, const ColumnSide &j, float shift, float row_term,
                                   const Edge &edge, const EdgeData &data, int head) {
   const Score score = score_edge(in, i.q, j.k, i.edge_query, edge, data, head);
-  const float weight = __expf(score.value - shift);
+  const float weight = fast_exp(score.value - shift);
   const float d_weight = sum_over_channels(dot(i.d_out, j.v, dot(i.d_edge_out, data.attr))) * score.gain;
   const float d_raw = weight * (d_weight - row_term) * score.slope;
   return {score.counts ? weight * score.gain : 0.f, score.counts ? d_raw : 0.f};

@@ -5,6 +5,16 @@
 
 DEVICE float minus_infinity() { return __uint_as_float(0xFF800000u); }
 
+#ifdef __CUDA_ARCH__
+DEVICE float exp2_flushed(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
+// exp(x), or 0 where that is denormal: nothing beside the peak's 1. __expf spends three instructions to keep it.
+DEVICE float fast_exp(float x) { return exp2_flushed(x * 1.442695041f); }
+
 // What to subtract from scores. Minus infinity cannot be: less itself, it is not a number.
 DEVICE float finite(float peak) { return peak == minus_infinity() ? 0.f : peak; }
 
@@ -15,7 +25,7 @@ struct Softmax {
   static DEVICE Softmax read(const float *from) { return {from[0], from[1]}; }
   DEVICE void store(float *to) const { to[0] = peak, to[1] = total; }
 
-  DEVICE float power(float score) const { return __expf(score - finite(peak)); }
+  DEVICE float power(float score) const { return fast_exp(score - finite(peak)); }
   DEVICE float normaliser() const { return total == 0.f ? 0.f : 1.f / total; }
   DEVICE float log_sum() const { return peak + logf(total); }
 

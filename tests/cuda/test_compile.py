@@ -53,6 +53,7 @@ def test_every_variant_compiles_to_wide_loads_without_spills_or_atomics(target, 
         assert image.startswith(b"\x7fELF") and "warning" not in log, log
         assert all(stack == 0 for stack, _ in resources(variant, target).values()), f"{variant}\n{log}"
         assert not re.search(r"\b(atom|red)\.", ptx)
+        assert "ex2.approx.f32" not in ptx  # Without .ftz, ptxas guards each one against denormals.
         for name, text in kernels_in(ptx).items():
             # A lane of the softmax holds one number. In the others, the first wide load is the schedule's.
             wide = len(re.findall(r"ld\.global\.nc\.v4\.[bu]32", text)) - (name != "dropout")

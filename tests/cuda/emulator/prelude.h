@@ -52,8 +52,7 @@ template <class T> __forceinline__ T __shfl_xor_sync(unsigned mask, T value, int
 #define __uint_as_float(x) __builtin_bit_cast(float, unsigned(x))
 #define __float_as_uint(x) __builtin_bit_cast(unsigned, float(x))
 #define __fmul_rn(a, b) ((a) * (b))
-// As the GPU computes it, with the error that the product brings.
-#define __expf(x) __builtin_exp2f((x) * 1.442695041f)
+#define exp2_flushed(x) ((x) < -126.f ? 0.f : __builtin_exp2f(x))
 #define logf __builtin_logf
 #define fmaf __builtin_fmaf
 #define fmaxf __builtin_fmaxf
