@@ -24,6 +24,7 @@ from gtscale.parallel.shard import Shard
 
 _UNMARKED = torch.overrides.get_default_nowrap_functions()  # .grad and ._base
 _LIKE = ("to", "type_as", "new")  # These take no values from their marked operand.
+_backward_task = torch._C._current_graph_task_id  # -1 outside a backward pass
 
 
 class Axis(NamedTuple):
@@ -45,7 +46,7 @@ class Forward:
     edges: Axis
     seed: int | None
     is_open: bool = True
-    _task: int = field(default_factory=lambda: _backward_task())
+    _task: int = field(default_factory=_backward_task)
     _wants_gradients: bool = field(default_factory=torch.is_grad_enabled)
     _drawn: int = 0
     _draws: dict[int, dict[int, int]] = field(default_factory=dict)
@@ -132,10 +133,13 @@ class Rows(Tensor):
 
 
 def marked(value: Any, mark: Mark, operands: Any = ()) -> Any:
-    """Turns the new dense tensors of `value` into `Rows`. Any that is among `operands` gets a view."""
+    """Turns the new dense tensors of `value` into `Rows`. Any plain one among `operands` gets a view.
+
+    One that has a live mark keeps it: `x.float()` may return `x`, whose history a replay must find unchanged.
+    """
 
     def one(x: Any) -> Any:
-        if not isinstance(x, Tensor) or x.layout != torch.strided:
+        if not isinstance(x, Tensor) or x.layout != torch.strided or _is_live(x):
             return x
         if not isinstance(x, Rows):
             is_new = type(x) is Tensor and not any(x is operand for operand in tree_leaves(operands))
@@ -163,10 +167,6 @@ def mark_of(operands: Any, call: object) -> Mark | None:
 
 def in_backward() -> bool:
     return _backward_task() != -1
-
-
-def _backward_task() -> int:
-    return torch._C._current_graph_task_id()
 
 
 def _is_live(x: Any) -> bool:

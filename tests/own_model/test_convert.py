@@ -90,6 +90,17 @@ def test_checkpointed_blocks_replay_their_masks_and_statistics(reentrant):
         assert_same(result, expected)
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_replay_finds_its_mask_after_calls_that_return_their_input(reentrant):
+    def block(x):
+        return F.dropout(F.dropout(x.contiguous(), 0.0)).square()
+
+    model = convert(nets.Step(lambda x, graph: block(x) + x.float()))
+    expected = step(model)
+    model.step = lambda x, graph: checkpoint(block, x, use_reentrant=reentrant) + x.float()
+    assert_same(step(model), expected)
+
+
 def test_a_checkpoint_around_the_whole_model():
     model = convert(net())
     for result in on_ranks(model, "gp-ag", call=lambda *inputs: checkpoint(*inputs, use_reentrant=False)):
