@@ -15,7 +15,7 @@ RowAxis = Callable[[Any], int | None]
 
 _EVERY = None
 # Calls that work along `dim`: where that argument is, and its default.
-_ALONG: dict[str, tuple[int, int | None]] = {
+_ALONG: dict[str, tuple[int, Any]] = {
     name: where
     for names, where in {
         "sum nansum mean nanmean prod std var std_mean var_mean median nanmedian logsumexp": (1, _EVERY),
@@ -24,9 +24,10 @@ _ALONG: dict[str, tuple[int, int | None]] = {
         "scatter scatter_add scatter_reduce": (1, _EVERY),
         "norm linalg_norm linalg_vector_norm quantile roll take_along_dim": (2, _EVERY),
         "unique unique_consecutive": (4, _EVERY),
+        "any all": (1, ()),  # Without `dim` they serve assertions.
         "softmax log_softmax softmin sort argsort mode": (1, -1),
         "topk kthvalue diff": (2, -1),
-        "normalize": (2, 1),
+        "normalize cosine_similarity": (2, 1),
         "unbind": (1, 0),
         "split chunk": (2, 0),
     }.items()
@@ -37,8 +38,8 @@ _ALONG_LAST = {"conv1d", "avg_pool1d", "max_pool1d", "adaptive_avg_pool1d", "ins
 _LOSSES = ("_loss", "cross_entropy", "cross_entropy_with_logits", "kl_div")
 _ATTENTION = {"scaled_dot_product_attention": -2, "multi_head_attention_forward": 0}
 _RANDOM = {
-    *("rand_like", "randn_like", "randint_like", "bernoulli", "normal", "uniform", "multinomial"),
-    *("gumbel_softmax", "alpha_dropout", "feature_alpha_dropout", "dropout1d", "dropout2d", "dropout3d"),
+    *("rand_like", "randn_like", "randint_like", "bernoulli", "normal", "uniform", "multinomial", "exponential"),
+    *("gumbel_softmax", "rrelu", "alpha_dropout", "feature_alpha_dropout", "dropout1d", "dropout2d", "dropout3d"),
 }
 
 
@@ -46,7 +47,7 @@ def check(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], axis_of: Ro
     """`name` is that of a torch function or method, without underscores at its ends."""
     if name in _RANDOM and kwargs.get("training", True):
         refuse(f"`{name}` draws noise that depends on the rank count", "Use dropout, which does not")
-    if _mixes(name, [*args, *kwargs.values()], args, kwargs, axis_of):
+    if _mixes(name, args, kwargs, axis_of):
         what = "indexing" if name in ("getitem", "setitem") else f"`{name}`"
         refuse(
             f"{what} works across rows, and would see only this rank's",
@@ -67,7 +68,9 @@ def refuse(problem: str, fix: str) -> NoReturn:
     raise UserError(f"{frame.filename}, line {frame.lineno}{through}: on a shard, {problem}. {fix}.")
 
 
-def _mixes(name: str, operands: list[Any], args: Sequence[Any], kwargs: Mapping[str, Any], axis_of: RowAxis) -> bool:
+def _mixes(name: str, args: Sequence[Any], kwargs: Mapping[str, Any], axis_of: RowAxis) -> bool:
+    operands = [*args, *kwargs.values()]
+
     def lies_at(x: Any, dim: int) -> bool:
         return (axis := axis_of(x)) is not None and axis == dim % x.dim()
 
@@ -77,6 +80,8 @@ def _mixes(name: str, operands: list[Any], args: Sequence[Any], kwargs: Mapping[
         dims = next((kwargs[key] for key in ("dim", "dims", "axis") if key in kwargs), given)
         if isinstance(dims, Tensor) or "other" in kwargs:  # max(a, b)
             return False
+        if dims is None and name.endswith(("softmax", "softmin")):  # torch's rule for an implicit `dim`
+            dims = 0 if operands[0].dim() in (0, 1, 3) else 1
         if dims is _EVERY or isinstance(dims, bool):
             return any(axis_of(x) is not None for x in operands)
         if name in ("index_select", "gather") and axis_of(operands[0]) is None:  # A look-up in a table.
@@ -91,7 +96,7 @@ def _mixes(name: str, operands: list[Any], args: Sequence[Any], kwargs: Mapping[
         return lies_at(operands[0], -1)
     if name in ("layer_norm", "rms_norm"):
         return any(lies_at(operands[0], ~back) for back in range(len(operands[1])))
-    if name in ("lstm", "gru"):  # Their last argument is batch_first.
+    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):  # Their last argument is batch_first.
         return lies_at(operands[0], -2 if args[-1] else 0)
     if name.endswith(_LOSSES):
         return kwargs.get("reduction") != "none"
