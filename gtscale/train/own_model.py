@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
-from inspect import Parameter, signature
+from inspect import signature
 from typing import Any
 
 import torch
@@ -26,7 +26,9 @@ from gtscale.train.rank_data import reads_edge_features
 PYG_EXTRA = "PyG is optional and not installed: pip install torch-geometric"
 
 
-def build_own_model(config: Config, dataset: Dataset, converted: bool = True) -> nn.Module:
+def build_own_model(
+    config: Config, dataset: Dataset, instead_of_convert: Callable[[nn.Module], nn.Module] | None = None
+) -> nn.Module:
     """Hooks adapt the call, not a wrapper, so that the saved weights load straight into the user's class."""
     name = config.model.class_
     _refuse_built_in_options(config)
@@ -34,8 +36,8 @@ def build_own_model(config: Config, dataset: Dataset, converted: bool = True) ->
     edge_dim = None if edge_features is None else edge_features.shape[1]
     model = _instantiate(config, dataset, edge_dim)
     call = _Call(f"model.class {name}", _how_edges_are_passed(model, name, edge_dim), dataset)
-    if not converted:
-        return call.adapt(model)
+    if instead_of_convert is not None:
+        return call.adapt(instead_of_convert(model))
     model = call.adapt(convert(model))
     if edge_dim is not None and not _reads_edges(model, call.edges):
         warnings.warn(f"{name} does not read the graph's {edge_dim} edge features", stacklevel=1)
@@ -102,17 +104,24 @@ def _instantiate(config: Config, dataset: Dataset, edge_dim: int | None) -> nn.M
 def _how_edges_are_passed(model: nn.Module, name: str | None, edge_dim: int | None) -> str | None:
     """The argument of `forward` that takes the edge features: "data" if one object holds everything."""
     parameters = signature(model.forward).parameters
-    if len(parameters) == 1 and next(iter(parameters.values())).kind != Parameter.VAR_POSITIONAL:
+    named = [x for x in parameters.values() if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+    if len(parameters) == len(named) == 1 or [x.name for x in named if x.default is x.empty] == ["data"]:
         return "data"
-    further = list(parameters.values())[2:]
-    required = [x.name for x in further if x.default is x.empty and x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)]
+    required = [x.name for x in named[2:] if x.default is x.empty]
     if len(required) > (edge_dim is not None):
         raise UserError(
             f"model.class {name}: forward needs {', '.join(required)}, but gets only x, edge_index and, "
             "if the graph has them (data.edges.features), edge features. Give the others defaults"
         )
-    accepted = ["edge_attr"] * getattr(model, "supports_edge_attr", True) + ["edge_weight"] * (edge_dim == 1)
-    return next(iter(required + [key for key in accepted if key in parameters]), None)
+    if required == ["edge_weight"] and edge_dim != 1:
+        raise UserError(
+            f"model.class {name}: forward needs edge_weight, one number for each edge, but the graph has "
+            f"{edge_dim} edge features. Keep one (data.edges.features), or call the argument edge_attr"
+        )
+    optional = ["edge_attr", "edge_weight"] if edge_dim == 1 else ["edge_attr"]
+    # PyG's own models take both, and say which of them they read.
+    accepted = [key for key in optional if key in parameters and getattr(model, f"supports_{key}", True)]
+    return next(iter(required + accepted), None)
 
 
 def _reads_edges(model: nn.Module, argument: str | None) -> bool:
@@ -157,10 +166,23 @@ class _Call:
                 f"{self.name} returns {found}, but this {self.dataset.task} task needs one tensor of "
                 f"[nodes, {wanted}]. Take an out_channels argument, or correct model.args"
             )
+        if self.dataset.task == "binary" and _is_softmax(out):
+            raise UserError(
+                f"{self.name} ends in a softmax of one output, which is constant, so it cannot learn this binary "
+                "task. Set model.args.out_channels=2, or return the logit"
+            )
         return out
 
     def __deepcopy__(self, memo: Any) -> "_Call":
         return self
+
+
+def _is_softmax(out: Tensor) -> bool:
+    """Read from the autograd graph, so that every rank agrees and none waits for its device."""
+    step = out.grad_fn
+    while step is not None and step.name() == "AliasBackward0":  # Left by a converted model.
+        step = step.next_functions[0][0]
+    return step is not None and step.name() in ("SoftmaxBackward0", "LogSoftmaxBackward0")
 
 
 def _pyg_data() -> Callable[..., Any]:

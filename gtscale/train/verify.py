@@ -1,7 +1,7 @@
 """Checks a job's model on a sample of its graph: against PyG, and on several ranks against one."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -80,11 +80,7 @@ def verify(
         return _run(replica, sample, part)
 
     def on_rank(strategy: str, device: torch.device, group: dist.ProcessGroup | None) -> Result:
-        options: dict[str, Any] = {
-            "group": group,
-            "device": device,
-            "send_inputs": config.parallel.send_inputs,
-        }
+        options: dict[str, Any] = {"group": group, "device": device, "send_inputs": config.parallel.send_inputs}
         return train_step(shard(graph, strategy, config.model.heads, partition="locality", **options))
 
     alone, ranks = train_step(whole), job.ranks if job.ranks > 1 else ranks
@@ -108,9 +104,10 @@ def _run(model: nn.Module, sample: Sample, part: Shard) -> Result:
 
 def _run_pyg(config: Config, dataset: Dataset, model: nn.Module, sample: Sample) -> Result:
     """The user's class as they wrote it; gtscale's layers, if it has any, give way to PyG's."""
-    own = config.model.class_ is not None
-    twin = build_own_model(config, dataset, converted=False) if own else copy.deepcopy(model)
-    _replace_convs(twin, _pyg_layer)
+    if config.model.class_ is None:
+        twin = _with_pyg_layers(copy.deepcopy(model))
+    else:
+        twin = build_own_model(config, dataset, instead_of_convert=_with_pyg_layers)
     twin.load_state_dict(model.state_dict())
     twin = _without_dropout(twin)
     try:
@@ -121,18 +118,15 @@ def _run_pyg(config: Config, dataset: Dataset, model: nn.Module, sample: Sample)
     return _result(twin, outputs)
 
 
-def _pyg_layer(layer: nn.Module) -> nn.Module:
-    import torch_geometric.nn
+def _with_pyg_layers(model: nn.Module) -> nn.Module:
+    """With fresh weights. A layer that is in several places stays one layer."""
+    import torch_geometric.nn as pyg
 
-    return getattr(torch_geometric.nn, type(layer).__name__)(**options_of(layer, type(layer)))
-
-
-def _replace_convs(module: nn.Module, replacement: Callable[[nn.Module], nn.Module]) -> None:
-    for name, child in module.named_children():
-        if type(child) in CONVS:
-            setattr(module, name, replacement(child))
-        else:
-            _replace_convs(child, replacement)
+    modules = list(model.modules())
+    twins = {x: getattr(pyg, type(x).__name__)(**options_of(x, type(x))) for x in modules if type(x) in CONVS}
+    for module in modules:
+        module._modules.update({name: twins[child] for name, child in module._modules.items() if child in twins})
+    return twins.get(model, model)
 
 
 def _without_dropout(model: nn.Module) -> nn.Module:

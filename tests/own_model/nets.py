@@ -72,10 +72,11 @@ class FromData(nn.Module):
         super().__init__()
         self.conv1, self.conv2 = pyg.GCNConv(-1, 16), pyg.GCNConv(16, classes)
 
-    def forward(self, data):
+    def forward(self, data, logits=False):
         x, edge_index = data.x, data.edge_index
         x = F.dropout(self.conv1(x, edge_index).relu(), training=self.training)
-        return F.log_softmax(self.conv2(x, edge_index), dim=1)
+        x = self.conv2(x, edge_index)
+        return x if logits else F.log_softmax(x, dim=1)
 
 
 class CountsRows(nn.Module):
@@ -103,3 +104,26 @@ class Step(nn.Module):
 class NeedsBatch(Step):
     def forward(self, x, edge_index, batch):
         return pyg.global_mean_pool(self.conv(x, edge_index), batch)
+
+
+class Weighted(nn.Module):
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.conv = pyg.GCNConv(in_channels, out_channels)
+
+    def forward(self, x, edge_index, edge_weight):
+        return self.conv(x, edge_index, edge_weight)
+
+
+class Tied(nn.Module):
+    """One of gtscale's layers in two places."""
+
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.convs = nn.ModuleList([gtscale.nn.SAGEConv(in_channels, in_channels)] * 2)
+        self.head = nn.Linear(in_channels, out_channels)
+
+    def forward(self, x, graph):
+        for conv in self.convs:
+            x = conv(x, graph).tanh()
+        return self.head(x)

@@ -72,9 +72,17 @@ def test_sparse_features_two_logits_and_a_data_argument(job, tmp_path):
     assert_near(own.task.scores(own.outputs(own.data.part)), expected)
 
 
-def test_pygs_classes_can_be_named_and_unread_edge_features_are_reported():
-    options = "model.args={hidden_channels: 8, num_layers: 2}", "data.synthetic.edge_features=2"
-    with pytest.warns(UserWarning, match="does not read the graph's 2 edge features"):
+def test_a_softmax_of_one_logit_is_refused(job):
+    binary = "data.synthetic.classes=2", "data.task=binary"
+    config = small(f"{NETS}:FromData", "model.args.classes=1", "parallel.strategy=single", *binary)
+    with pytest.raises(UserError, match=r"softmax of one output.*out_channels=2"):
+        Trainer(config, data.load(config.data), job).step(1)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_pygs_classes_can_be_named_and_unread_edge_features_are_reported(count):
+    options = "model.args={hidden_channels: 8, num_layers: 2}", f"data.synthetic.edge_features={count}"
+    with pytest.warns(UserWarning, match=f"does not read the graph's {count} edge features"):
         model = build(small("model.class=torch_geometric.nn:GraphSAGE", *options))
     assert (model.in_channels, model.out_channels) == (6, 3)
 
@@ -115,6 +123,7 @@ def test_a_missing_import_is_named(folder, monkeypatch):
         ([f"{NETS}:Net", "parallel.recompute=true"], "parallel.recompute does not know"),
         ([f"{NETS}:Net", "parallel.features=host"], "parallel.features=host needs"),
         ([f"{NETS}:NeedsBatch"], "forward needs batch"),
+        ([f"{NETS}:Weighted", "data.synthetic.edge_features=2"], "needs edge_weight, .* has 2 edge features"),
         (["model.class=torch_geometric.nn:GATv2Conv"], "GATv2Conv.*is not supported"),
         (["model.args.hidden=4"], "name it in model.class"),
     ],

@@ -31,6 +31,7 @@ def verdicts(done):
     [
         [f"{NETS}:Net", "data.synthetic.edge_features=2", "train.edge_dropout=0.2"],
         [f"{NETS}:FromData", "model.args.classes=3"],
+        [f"{NETS}:Tied"],
         ["data.synthetic.edge_features=2", "model.attention_dropout=0.1", "parallel.recompute=true"],
         *([f"model.conv={conv}"] for conv in ("gat", "agnn", "gcn", "sage")),
     ],
@@ -46,15 +47,16 @@ def test_a_model_that_counts_its_rows_fails_on_ranks(command):
     assert (done.exit_code, verdicts(done)) == (1, ["ok", "DIFFERS", "DIFFERS", "DIFFERS"])
 
 
-def test_a_wrong_gradient_alone_fails_against_pyg(command, monkeypatch):
+@pytest.mark.parametrize("model", ["model.conv=sage", "model.class=gtscale.nn:SAGEConv"])
+def test_a_wrong_gradient_alone_fails_against_pyg(command, monkeypatch, model):
     forward = gtscale.nn.SAGEConv.forward
 
-    def wrong(self, *inputs):
-        out = forward(self, *inputs)
+    def wrong(self, x, edge_index):
+        out = forward(self, x, edge_index)
         return out + 0.05 * (out - out.detach())
 
     monkeypatch.setattr(gtscale.nn.SAGEConv, "forward", wrong)
-    done = command("model.conv=sage", "--ranks=2")
+    done = command(model, "--ranks=2")
     assert (done.exit_code, verdicts(done)) == (1, ["DIFFERS", "ok", "ok", "ok"])
 
 
