@@ -8,6 +8,7 @@ without a GPU, on the emulator and the CPU kernels.
 
 import argparse
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -70,10 +71,7 @@ def checks(rehearse: bool) -> list[Step]:
 def run(step: Step, deadline: float, folder: Path) -> dict[str, Any]:
     if step.missing:
         return {"step": step.name, "result": "NOT RUN", "seconds": None, "last line": step.missing}
-    log, started = (
-        folder / f"{'-'.join(step.name.replace(':', '').replace(',', '').split())}.log",
-        time.monotonic(),
-    )
+    log, started = folder / ("-".join(re.findall(r"[\w-]+", step.name)) + ".log"), time.monotonic()
     with log.open("w") as file:
         process = subprocess.Popen(
             step.command,

@@ -115,7 +115,4 @@ def _in_node_order(columns: list[Tensor], nodes: Tensor, total: int, job: Job) -
     for start, (first, last) in zip(starts, pairwise(bounds), strict=True):
         counts = [int(count) for count in job.from_each(last - first)[0]]
         order = job.collectives.concatenate(ids[first:last], counts).argsort()
-        yield (
-            start,
-            [job.collectives.concatenate(x[rows[first:last]].float(), counts)[order] for x in columns],
-        )
+        yield start, [job.collectives.concatenate(x[rows[first:last]].float(), counts)[order] for x in columns]

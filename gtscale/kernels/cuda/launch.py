@@ -119,14 +119,7 @@ class Pass:
             dim, out = whole.shape[2], self.array(whole)
             narrow, wide = (Array(), out) if whole.dtype == torch.float32 else (out, Array())
             blocks = ceil_div(self.walk.num_hubs * self.walk.heads * dim, BLOCK_THREADS)
-            values = (
-                self.program.array(partial),
-                c_int32(dim),
-                narrow,
-                wide,
-                parts or Array(),
-                self.array(lse),
-            )
+            values = self.program.array(partial), c_int32(dim), narrow, wide, parts or Array(), self.array(lse)
             self.program.launch("merge", blocks, self.walk, *values)
             lse = None
 

@@ -1,6 +1,5 @@
 """Compiled kernels on disk. Ranks may race for an entry, and the folder may be read-only."""
 
-import os
 import uuid
 from contextlib import suppress
 from hashlib import sha256
@@ -39,7 +38,7 @@ def write(name: str, image: bytes) -> bool:
         folder().mkdir(parents=True, exist_ok=True)
     except (OSError, RuntimeError):
         return False
-    draft = folder() / f".{name}.{os.getpid()}.{uuid.uuid4().hex}"
+    draft = folder() / f".{name}.{uuid.uuid4().hex}"
     try:
         draft.write_bytes(sha256(image).digest() + image)
         draft.replace(folder() / name)
