@@ -17,7 +17,7 @@ from gtscale.config import Config
 from gtscale.errors import UserError
 from gtscale.parallel.collectives import Collectives, connect
 from gtscale.train.board import open_store
-from gtscale.train.launcher import is_launched, launched_rank, launched_ranks
+from gtscale.train.launcher import is_launched, launched_rank, launched_ranks, missing_variables
 from gtscale.train.stopping import Pulse, noting_signals
 from gtscale.train.watch import BACKSTOP_SECONDS, Watch
 
@@ -72,6 +72,11 @@ class Job:
 @contextmanager
 def join(config: Config) -> Iterator[Job]:
     """It also takes SIGTERM, SIGUSR1 and Ctrl-C, and ends this process if another rank fails."""
+    if launched_ranks() > 1 and not is_launched():
+        raise UserError(
+            f"WORLD_SIZE is {launched_ranks()}, but there is no {', '.join(missing_variables())}: "
+            "launch with torchrun, or unset WORLD_SIZE for one rank"
+        )
     device, backend = choose_device(config)
     if device.type == "cuda":
         torch.cuda.set_device(device)

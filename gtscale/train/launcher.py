@@ -28,8 +28,13 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
+def missing_variables() -> list[str]:
+    """Of those that a rank needs to find the others. A site's profile may export only WORLD_SIZE."""
+    return [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if name not in os.environ]
+
+
 def is_launched() -> bool:
-    return under_torchrun() or launched_ranks() > 1
+    return under_torchrun() or (launched_ranks() > 1 and not missing_variables())
 
 
 def is_orphan() -> bool:

@@ -1,7 +1,8 @@
 """What a run prints: a progress bar on a terminal, and plain lines anywhere else."""
 
+import os
 import sys
-from typing import Any
+from typing import Any, TextIO
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
@@ -16,11 +17,11 @@ class Display:
 
     def say(self, text: str) -> None:
         if self._active:
-            print(text, flush=True)
+            _print(text, sys.stdout)
 
     def warn(self, text: str) -> None:
         if self._active:
-            print(f"warning: {text}", file=sys.stderr, flush=True)
+            _print(f"warning: {text}", sys.stderr)
 
     def epoch(self, record: dict[str, Any], epochs: int) -> None:
         if "val" in record:
@@ -40,6 +41,14 @@ class Display:
         if self._bar is not None:
             self._bar.stop()
             self._bar = None
+
+
+def _print(text: str, stream: TextIO) -> None:
+    """Ctrl-C also ends the `tee` that reads a job's output, and the job must still save."""
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def score(value: float | None) -> str:

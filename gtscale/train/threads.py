@@ -25,7 +25,7 @@ def run_on_threads(ranks: int, work: Callable[[dist.ProcessGroup], T]) -> list[T
         try:
             result = work(group)
             group.barrier().wait()
-        except Exception as error:
+        except BaseException as error:
             errors.append(error)
             traceback.clear_frames(error.__traceback__)  # The group closes, and its peers stop waiting.
             return None

@@ -44,7 +44,9 @@ class Watch:
         self._board = Board(timeout + BACKSTOP_SECONDS)
         self._rank, self._ranks = launcher.launched_rank(), launcher.launched_ranks()
         self._siblings: dict[int, Status] = {}  # the ranks of this launcher
+        self._following: Status | None = None  # the last word from the next rank
         self._frozen: list[Status] = []
+        self._training_began = False
         self._clock, self._changed = 0.0, dict[str, tuple[object, float]]()
         self._closed, self._ending = threading.Event(), threading.Lock()
         self._signals, self._wakeup = socket.socketpair()
@@ -130,12 +132,14 @@ class Watch:
 
     def _look(self) -> Cause | None:
         pulse, orphan = self.pulse, launcher.is_orphan()
+        # From then on only the loop obeys a signal: after this rank's last epoch, the leader may still be saving.
+        self._training_began |= pulse.epoch is not None
         with suppress(BlockingIOError):
             for number in set(self._signals.recv(256)).intersection(SIGNALS):
                 pulse.stop_signal = number
         if orphan:
             pulse.stop_signal = pulse.stop_signal or signal.SIGTERM
-            if pulse.epoch is None or self._seconds_since("orphan", True) > ORPHAN_SECONDS:
+            if not self._training_began or self._seconds_since("orphan", True) > ORPHAN_SECONDS:
                 return causes.orphaned()
 
         silence = 0.0
@@ -145,10 +149,10 @@ class Watch:
                     return known
                 silence = self._listen()
         except NoAnswerError:
-            silence = self._seconds_since("next", ...)
+            silence = self._seconds_since("next", self._following)
         if dead := self._dead_sibling():
             return dead
-        if pulse.stop_signal and pulse.epoch is None:
+        if pulse.stop_signal and not self._training_began:
             return causes.raised(Stopped(pulse.stop_signal), None)
         if not orphan and self._board.broken and self._seconds_since("broken", True) > _ROLL_CALL_SECONDS:
             return causes.cut_off()
@@ -164,12 +168,13 @@ class Watch:
         local = launcher.local_ranks()
         found = self._board.statuses({following, *(rank for rank in local if rank not in self._siblings)})
         self._siblings = self._siblings | {rank: status for rank, status in found.items() if rank in local}
-        silence = self._seconds_since("next", found.get(following))
-        return silence if following in found else 0
+        self._following = found.get(following)
+        silence = self._seconds_since("next", self._following)
+        return 0 if self._following is None else silence
 
     def _seconds_since(self, name: str, value: object) -> float:
-        """For how long `name` has had this value; with `...`, the value that it had last."""
-        if name not in self._changed or value not in (..., self._changed[name][0]):
+        """For how long `name` has had this value."""
+        if name not in self._changed or value != self._changed[name][0]:
             self._changed[name] = value, self._clock
         return self._clock - self._changed[name][1]
 
