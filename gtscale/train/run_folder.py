@@ -7,7 +7,6 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +79,8 @@ class RunFolder:
                 path.unlink()
             if self._metrics.exists():
                 with self._metrics.open("rb+") as file:
-                    lines = islice(file, state.epoch)
-                    file.truncate(sum(len(line) for line in lines if 0 < _epoch_of(line) <= state.epoch))
+                    ends = (file.tell() for line in file if 0 < _epoch_of(line) <= state.epoch)
+                    file.truncate(max(ends, default=0))
             if state.summary is None:
                 (self.path / "summary.json").unlink(missing_ok=True)
             else:

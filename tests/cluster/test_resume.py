@@ -89,6 +89,14 @@ def test_a_crash_loses_only_the_epochs_since_the_checkpoint(runs, capsys):
     ]
 
 
+def test_a_stray_line_in_the_metrics_costs_no_epoch(runs):
+    runs.crash_in(8)
+    path = runs.folder / "run/metrics.jsonl"
+    path.write_text(path.read_text().replace("\n", "\n\n", 1))
+    runs.train()
+    assert [json.loads(line)["epoch"] for line in path.read_text().splitlines() if line] == list(range(1, 13))
+
+
 def test_more_epochs_continue_a_finished_run_and_the_same_do_nothing(runs, capsys):
     job = "train.schedule=constant"
     runs.train(job, "output=whole")
@@ -143,6 +151,8 @@ def test_another_job_is_refused_and_changes_nothing(runs):
         "train.seed=1": "train.seed is 1, not 0",
         "data.synthetic.seed=1": "the graph is not the same",
         "data.split=1": "the split is not the same",
+        "data.standardize=true": "the graph is not the same",
+        "data.task=regression": "the graph is not the same",
     }.items():
         with pytest.raises(UserError, match=f"run holds another run: {message}"):
             runs.train(change)
