@@ -7,6 +7,8 @@ import typer
 
 from gtscale.errors import UserError
 
+_RUN_FILES = (".yaml", ".json", ".jsonl", ".safetensors")
+
 
 def report(
     runs: Annotated[list[Path], typer.Argument(help="Run folders, finished or not.", show_default=False)],
@@ -21,6 +23,9 @@ def report(
 
     found = [read_run(folder) for folder in {folder.resolve(): folder for folder in runs}.values()]
     out = out or (runs[0] if len(found) == 1 else Path()) / "report.html"
+    in_a_run = any(out.resolve().is_relative_to(folder.resolve()) for folder in runs)
+    if in_a_run and out.suffix in _RUN_FILES and out.exists():
+        raise UserError(f"{out} belongs to the run: choose another with --out FILE")
     text = page.render(found)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)

@@ -59,9 +59,9 @@ def test_the_bottleneck_is_the_largest_phase(runs):
     rest = {"sparse": [0.1, 0.1], "dense": [0.1, 0.1], "communication": [0.1, 0.1], "waiting": [0.1, 0.1]}
     for phase, words in {"sparse": "sparse work", "dense": "dense work", "communication": "communication"}.items():
         sentence = bottleneck(rewrite(runs, **rest | {phase: [0.7, 0.7]}))
-        assert re.match(f"The bottleneck is {words}: .* 70% of a 1 s step", sentence)
+        assert re.match(f"The bottleneck is {words}: .* 70% of a 1.00 s step", sentence)
     uneven = rewrite(runs, sparse=[0.05, 0.5], dense=[0.05, 0.5], waiting=[0.9, 0])
-    assert "waiting for rank 1, the slowest, takes 45% of a 1 s step" in bottleneck(uneven)
+    assert "waiting for rank 1, the slowest, takes 45% of a 1.00 s step" in bottleneck(uneven)
 
 
 def test_predictions_stand_beside_the_slowest_ranks_measurements(runs):
@@ -69,9 +69,9 @@ def test_predictions_stand_beside_the_slowest_ranks_measurements(runs):
     summary["predicted"] = {"step_seconds": 1.2, "sparse_seconds": 0.3, "peak_memory_bytes": 1_500_000}
     (runs.folder / "run/summary.json").write_text(json.dumps(summary))
     assert comparisons(rewrite(runs, sparse=[0.1, 0.6], dense=[0.2, 0.4])) == [
-        ("Step", "1.2 s", "1 s", "+20%"),
+        ("Step", "1.20 s", "1.00 s", "+20%"),
         ("Sparse", "300 ms", "600 ms", "-50%"),
-        ("Peak memory", "1.5 MB", "2 MB", "-25%"),
+        ("Peak memory", "1.5 MB", "2.0 MB", "-25%"),
     ]
 
 
@@ -94,6 +94,23 @@ def test_an_unfinished_run_is_timed_under_its_last_layout(runs):
     text = Page(runs.folder / "new/page.html").text
     assert "Unfinished: 6 of 12 epochs" in text
     assert "Medians of epochs 5 to 6" in text
+
+
+@pytest.mark.parametrize("text", ["[1]", '{"format_version": 1}', '{"format_version": 1, "metric'])
+def test_a_damaged_summary_is_named(runs, text):
+    runs.train("train.epochs=1")
+    (runs.folder / "run/summary.json").write_text(text)
+    with pytest.raises(UserError, match=r"summary\.json is damaged"):
+        report([runs.folder / "run"])
+
+
+def test_the_page_never_replaces_a_file_of_the_run(runs):
+    runs.train("train.epochs=1")
+    before = runs.contents()
+    for path in (runs.folder / "run/metrics.jsonl", runs.checkpoints()[-1]):
+        with pytest.raises(UserError, match="belongs to the run"):
+            report([runs.folder / "run"], path)
+    assert runs.contents() == before
 
 
 def test_mistakes_name_the_file_and_the_fix(runs):

@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from gtscale.agp.units import size_text, time_text
 from gtscale.train.report.runs import Run
 
 
@@ -18,7 +19,7 @@ def bottleneck(run: Run) -> str:
     """The phase in which the ranks together spend most, and what would shorten it."""
     totals = {name: sum(ranks) for name, ranks in run.phases.items()}
     phase, config = max(totals, key=totals.__getitem__), run.config
-    share = f"{totals[phase] / (sum(totals.values()) or 1):.0%} of a {seconds(run.step_seconds)} step"
+    share = f"{totals[phase] / (sum(totals.values()) or 1):.0%} of a {time_text(run.step_seconds)} step"
     if phase == "waiting":
         slowest = slowest_rank(run)
         fix = "Look at that rank's device" if config.parallel.rebalance else "Try parallel.rebalance=true"
@@ -29,7 +30,7 @@ def bottleneck(run: Run) -> str:
             fix += ", or parallel.strategy=gp-halo with parallel.partition=metis"
         elif config.parallel.wire != "bf16":
             fix += ", or parallel.wire=bf16"
-        sent = size(run.lines[-1].bytes_sent)
+        sent = size_text(run.lines[-1].bytes_sent)
         return f"The bottleneck is communication: sending {sent} between ranks takes {share}. Try {fix}."
     if phase == "sparse":
         fix = "Try model.kernel=fused" if config.model.kernel == "unfused" else "More ranks would divide it"
@@ -51,10 +52,10 @@ def comparisons(run: Run) -> list[Comparison]:
     """The planner's figures are for the slowest rank. There are none until the run has finished."""
     predicted, rank = run.summary.get("predicted") or {}, slowest_rank(run)
     rows: list[tuple[str, str, float, Callable[[float], str]]] = [
-        ("Step", "step_seconds", run.step_seconds, seconds),
-        *((p.capitalize(), f"{p}_seconds", ranks[rank], seconds) for p, ranks in run.phases.items()),
-        ("Sent in a step", "bytes_sent", run.lines[-1].bytes_sent, size),
-        ("Peak memory", "peak_memory_bytes", run.peak_memory_bytes, size),
+        ("Step", "step_seconds", run.step_seconds, time_text),
+        *((p.capitalize(), f"{p}_seconds", ranks[rank], time_text) for p, ranks in run.phases.items()),
+        ("Sent in a step", "bytes_sent", run.lines[-1].bytes_sent, size_text),
+        ("Peak memory", "peak_memory_bytes", run.peak_memory_bytes, size_text),
     ]
     return [
         Comparison(name, show(predicted[key]), show(value), f"{predicted[key] / value - 1:+.0%}" if value else "")
@@ -73,15 +74,3 @@ def spread(values: Sequence[float | None], show: Callable[[float], str] = "{:.4f
     if not known:
         return "–"
     return show(statistics.fmean(known)) + (f" ± {show(statistics.stdev(known))}" if len(known) > 1 else "")
-
-
-def seconds(value: float) -> str:
-    return f"{value:,.0f} s" if value >= 99.95 else f"{value:.3g} s" if value >= 0.9995 else f"{value * 1e3:.3g} ms"
-
-
-def size(value: float) -> str:
-    for unit in ("B", "kB", "MB", "GB"):
-        if value < 999.5:
-            return f"{value:.3g} {unit}"
-        value /= 1000
-    return f"{value:.3g} TB"

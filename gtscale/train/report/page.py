@@ -8,6 +8,7 @@ from typing import NamedTuple
 from jinja2 import Environment, StrictUndefined
 
 import gtscale
+from gtscale.agp.units import size_text, time_text
 from gtscale.train.report import findings
 from gtscale.train.report.charts import COLOURS, Curve, chart, colour
 from gtscale.train.report.runs import Run, grouped
@@ -21,7 +22,7 @@ class Panel(NamedTuple):
 
 def render(runs: Sequence[Run]) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    environment.filters |= {"seconds": findings.seconds, "size": findings.size, "spread": findings.spread}
+    environment.filters |= {"seconds": time_text, "size": size_text, "spread": findings.spread}
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     groups = grouped(runs) if len(runs) > 1 else {}
     return template.render(
@@ -33,6 +34,7 @@ def render(runs: Sequence[Run]) -> str:
         over_time=_over_time,
         findings=findings,
         colour=colour,
+        time_text=time_text,
     )
 
 

@@ -1,6 +1,5 @@
 """What a run folder says, whether the run has finished or not."""
 
-import json
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from gtscale.config import Config, load_config
 from gtscale.errors import UserError
@@ -48,6 +47,19 @@ class Line(BaseModel):
     @property
     def layout(self) -> tuple[str, int]:
         return self.strategy, len(self.rank_grad_norms)
+
+
+class Summary(BaseModel):
+    """What the page needs of summary.json."""
+
+    metric: str
+    val: float | None
+    test: float | None
+    best_epoch: int
+    epochs: int
+    graph: str
+    nodes: int
+    edges: int
 
 
 @dataclass(frozen=True)
@@ -93,14 +105,9 @@ def read_run(folder: Path) -> Run:
         fix = f"Did you mean {folder / '*'}?" if inner else "Give the folder that `gtscale train` printed."
         raise UserError(f"{folder} is not a run: it has no metrics.jsonl. {fix}")
     try:
-        lines = _read_lines(metrics)
-        facts = json.loads(summary.read_bytes()) if summary.exists() else {}
+        lines, facts = _read_lines(metrics), _read_summary(summary) if summary.exists() else {}
     except OSError as error:
         raise UserError(f"cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
-        raise UserError(f"{summary} is damaged ({error}). Train again with the run's config.yaml.") from None
-    if facts and facts.get("format_version") != FORMAT_VERSION:
-        raise UserError(f"{summary} has format version {facts.get('format_version')}. Upgrade gtscale.")
     if not lines:
         raise UserError(f"{metrics} has no epoch yet. Wait for the first.")
     return Run(folder, load_config(folder / "config.yaml"), lines, facts)
@@ -125,10 +132,25 @@ def _read_lines(path: Path) -> list[Line]:
                 lines += [Line.model_validate_json(text)] if text.strip() else []
             except ValidationError as error:
                 if text.endswith(b"\n"):  # Otherwise a job is writing it, or was killed doing so.
-                    first = error.errors()[0]
-                    what = ": ".join(map(str, (*first["loc"], first["msg"])))
-                    raise UserError(f"{path}, line {number}: {what}. Remove that line.") from None
+                    raise UserError(f"{path}, line {number}: {_first_fault(error)}. Remove that line.") from None
     return lines
+
+
+def _read_summary(path: Path) -> dict[str, Any]:
+    try:
+        facts = TypeAdapter(dict[str, Any]).validate_json(path.read_bytes())
+        if facts.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
+            raise UserError(f"{path} has format version {facts['format_version']}. Upgrade gtscale.")
+        Summary.model_validate(facts)
+    except ValidationError as error:
+        fix = "Train again with the run's config.yaml, which restores it."
+        raise UserError(f"{path} is damaged ({_first_fault(error)}). {fix}") from None
+    return facts
+
+
+def _first_fault(error: ValidationError) -> str:
+    first = error.errors()[0]
+    return ": ".join(map(str, (*first["loc"], first["msg"])))
 
 
 def _flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
