@@ -1,21 +1,29 @@
 """`gtscale train`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from gtscale.cli.agp_plan import split_job
+from gtscale.errors import UserError
+
 
 def train(
-    config: Annotated[Path, typer.Argument(help="The job's YAML file.", show_default=False)],
-    overrides: Annotated[
-        list[str] | None, typer.Argument(help="Changes to it, such as train.lr=1e-3.", show_default=False)
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[CONFIG] [key=value ...]",
+            help="The job's YAML file, changes to it such as train.lr=1e-3, or both.",
+            show_default=False,
+        ),
     ] = None,
 ) -> None:
     """Train on the whole graph: in this process, or on every rank under torchrun."""
     from gtscale.config import load_config
 
-    settings = load_config(config, overrides or ())
+    if not words:
+        raise UserError("Name a graph: give a config, or data.name=NAME (try synthetic), or data.path=FILE.")
+    settings = load_config(*split_job(words))
 
     from gtscale.train import loop
     from gtscale.train.job import join

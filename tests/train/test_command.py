@@ -4,8 +4,6 @@ import json
 import os
 import pty
 import select
-import subprocess
-import sys
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +17,7 @@ from gtscale.train import loop
 from gtscale.train.job import Job
 from gtscale.train.trainer import Trainer
 from tests.conftest import ROOT
-from tests.ranks import launch
+from tests.ranks import exit_code, forked, launch, launch_forked
 from tests.train.jobs import CPU, MODEL, SMALL, config_of
 
 QUICKSTART = ROOT / "configs" / "quickstart.yaml"
@@ -34,12 +32,12 @@ def column(run, name):
     return [record[name] for record in metrics(run)]
 
 
-@pytest.mark.parametrize(("strategy", "ranks"), [("gp-ag", 2), ("gp-a2a", 3)])
-def test_torchrun_trains_a_real_graph_as_one_rank_does(tmp_path, real_data, strategy, ranks):
+@pytest.mark.parametrize(("strategy", "ranks", "start"), [("gp-ag", 2, launch), ("gp-a2a", 3, launch_forked)])
+def test_several_processes_train_a_real_graph_as_one_rank_does(tmp_path, real_data, strategy, ranks, start):
     config = ROOT / "configs" / "minesweeper.yaml"
     overrides = [f"data.root={real_data / 'graphs'}", *MODEL, "train.epochs=10"]
     run = tmp_path / "many"
-    done = launch(
+    done = start(
         "-m", "gtscale", "train", config, *overrides, f"parallel.strategy={strategy}", f"output={run}", ranks=ranks
     )
     assert done.returncode == 0, done.stderr
@@ -112,21 +110,31 @@ def test_a_target_with_one_class_in_validation_is_named(tmp_path, monkeypatch, c
     ],
 )
 def test_a_mistake_is_one_message_before_any_training(tmp_path, override, env, message):
-    done = launch("-m", "gtscale", "train", QUICKSTART, override, cwd=tmp_path, env=env)
+    done = launch_forked("-m", "gtscale", "train", QUICKSTART, override, cwd=tmp_path, env=env)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.count("error:") == 1 and message in done.stderr and "Traceback" not in done.stderr
     assert not list(tmp_path.glob("runs/*/*.json*"))
 
 
+def test_overrides_alone_are_a_job_and_a_config_may_have_an_equals_sign_in_its_name(tmp_path):
+    job = [*SMALL, *MODEL, "train.epochs=2", "output=lr=3e-3"]
+    assert launch_forked("-m", "gtscale", "train", *job, cwd=tmp_path).returncode == 0
+    assert launch_forked("-m", "gtscale", "train", "lr=3e-3/config.yaml", "output=again", cwd=tmp_path).returncode == 0
+    assert column(tmp_path / "lr=3e-3", "loss") == column(tmp_path / "again", "loss")
+
+    nothing = launch_forked("-m", "gtscale", "train", cwd=tmp_path)
+    assert nothing.returncode == 2 and "Name a graph" in nothing.stderr
+
+
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     screen, terminal = pty.openpty()
-    command = [sys.executable, "-m", "gtscale", "train", QUICKSTART, *SMALL, *MODEL, "train.epochs=5"]
-    with subprocess.Popen(command, stdout=terminal, cwd=tmp_path, env=os.environ | {"TERM": "xterm"}) as process:
+    job, tty = [QUICKSTART, *SMALL, *MODEL, "train.epochs=5"], os.ttyname(terminal)
+    with forked("-m", "gtscale", "train", *job, out=tty, err=tty, cwd=tmp_path, env={"TERM": "xterm"}) as (process,):
         shown = b""
-        while b"best epoch" not in shown and (process.poll() is None or select.select([screen], [], [], 0)[0]):
+        while b"best epoch" not in shown and (process.is_alive() or select.select([screen], [], [], 0)[0]):
             shown += os.read(screen, 4096) if select.select([screen], [], [], 1)[0] else b""
+        assert exit_code(process) == 0
     os.close(screen), os.close(terminal)
-    assert process.returncode == 0
     assert "━" in shown.decode() and "5/5" in shown.decode() and "epoch 1/5" not in shown.decode()
 
 
