@@ -21,21 +21,8 @@ def python(*arguments, cwd, path):
 
 def test_a_wheel_trains_outside_the_checkout_and_from_its_root(tmp_path):
     # The Makefile's build folder holds the compiled kernels already.
-    build = [
-        sys.executable,
-        "-m",
-        "pip",
-        "wheel",
-        "--no-deps",
-        "--no-build-isolation",
-        "-q",
-        "-C",
-        "build-dir=build/dev",
-        "-w",
-        tmp_path,
-        ROOT,
-    ]
-    subprocess.run(build, check=True, timeout=900)
+    build = "pip wheel --no-deps --no-build-isolation -q -C build-dir=build/dev"
+    subprocess.run([sys.executable, "-m", *build.split(), "-w", tmp_path, ROOT], check=True, timeout=900)
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
