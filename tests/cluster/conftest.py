@@ -82,6 +82,6 @@ def runs(tmp_path, monkeypatch):
             return build(*arguments)
 
     monkeypatch.setattr(trainer, "build_model", build_in_turn)
-    # The planner's probe would double these tests' time. The jobs under torchrun keep it.
+    # The planner's probe would double these tests' time.
     monkeypatch.setattr(loop, "plan_job", lambda config, *_: Planned(config, None, [], []))
     return Runs(tmp_path, monkeypatch)

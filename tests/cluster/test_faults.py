@@ -18,6 +18,11 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the launch scri
 SCRIPT = ROOT / "launch/single_host.sh"
 FAULTY = Path(__file__).with_name("faulty_rank.py")
 ENDLESS = "parallel.strategy=single", "train.epochs=99999", "train.checkpoint_every=99999"
+LONG_RUN = "train.schedule=constant", "train.eval_every=5", "parallel.timeout=3"
+
+
+def rig_in(folder, *overrides):
+    return Rig(folder, "parallel.cluster=a100-nvlink", *overrides)  # Any profile spares each launch the probe.
 
 
 def errors(rig):
@@ -37,9 +42,19 @@ def error_files(rig, attempt):
     return f"{rig.folder}/attempt_{attempt}/{{rank}}/error.json"
 
 
-def test_a_run_survives_one_fault_after_another(runs):
-    job = "train.schedule=constant", "train.eval_every=5", "parallel.timeout=3"
-    with Rig(runs.folder, *job, "train.epochs=99999") as rig:
+def assert_it_ends_as_if_undisturbed(runs):
+    for line in runs.records():
+        totals = [sum(phases) for phases in zip(*line["rank_seconds"].values(), strict=True)]
+        assert max(totals) == pytest.approx(line["step_seconds"], abs=1e-5)
+        assert min(line["rank_seconds"]["sparse"]) > 0
+    end = f"train.epochs={len(runs.records()) + 3}"
+    runs.train(*LONG_RUN, end, ranks=2)
+    runs.train(*LONG_RUN, end, "output=whole", ranks=2)
+    assert runs.curve() == runs.curve("whole")
+
+
+def test_a_run_survives_a_kill_during_a_save_and_a_time_limit(runs):
+    with rig_in(runs.folder, *LONG_RUN, "train.epochs=99999") as rig:
         launcher = rig.start(SCRIPT)
         ranks = rig.ranks(launcher)
         rig.train_on(7)
@@ -55,13 +70,18 @@ def test_a_run_survives_one_fault_after_another(runs):
         assert launcher.wait(PATIENCE) != 0
         assert rig.log.count(f"stopped by SIGUSR1 after epoch {len(rig.losses())},") == 1
         assert rig.epochs_lost() == 0
+        assert len(errors(rig)) == 1
+    assert_it_ends_as_if_undisturbed(runs)
 
+
+def test_a_run_survives_a_frozen_rank_and_the_death_of_torchrun(runs):
+    with rig_in(runs.folder, *LONG_RUN, "train.epochs=99999") as rig:
         with without_torchrun(rig, "-m", "gtscale") as processes:
             ranks = [psutil.Process(process.pid) for process in processes]
-            rig.train_on(3)
+            rig.train_on(7)
             ranks[1].suspend()
             assert 2 < seconds_until_gone(ranks) < 20
-        assert re.match(rf"rank 1 \(pid {ranks[1].pid} .* stalled or lost the network for 3 s", errors(rig)[1])
+        assert re.match(rf"rank 1 \(pid {ranks[1].pid} .* stalled or lost the network for 3 s", errors(rig)[0])
 
         launcher = rig.start(*torchrun_command(2), "-m", "gtscale", "train")
         ranks = rig.ranks(launcher)
@@ -70,20 +90,12 @@ def test_a_run_survives_one_fault_after_another(runs):
         assert seconds_until_gone(ranks) < 10
         assert rig.log.count(f"stopped by SIGTERM after epoch {len(rig.losses())},") == 1
         assert rig.epochs_lost() == 0
-        assert len(errors(rig)) == 2
-
-    for line in runs.records():
-        totals = [sum(phases) for phases in zip(*line["rank_seconds"].values(), strict=True)]
-        assert max(totals) == pytest.approx(line["step_seconds"], abs=1e-5)
-        assert min(line["rank_seconds"]["sparse"]) > 0
-    end = f"train.epochs={len(runs.records()) + 3}"
-    runs.train(*job, end, ranks=2)
-    runs.train(*job, end, "output=whole", ranks=2)
-    assert runs.curve() == runs.curve("whole")
+        assert len(errors(rig)) == 1
+    assert_it_ends_as_if_undisturbed(runs)
 
 
 def test_a_rank_that_raises_is_the_only_one_heard(tmp_path):
-    with Rig(tmp_path) as rig:
+    with rig_in(tmp_path) as rig:
         assert rig.start(*torchrun_command(2), FAULTY, "train", FAULT="raise").wait(PATIENCE) != 0
     (error,) = errors(rig)
     assert re.match(r"rank 1 on \S+ failed in epoch 3:", error)
@@ -93,7 +105,7 @@ def test_a_rank_that_raises_is_the_only_one_heard(tmp_path):
 
 
 def test_a_rank_that_hangs_is_named_with_its_place(tmp_path):
-    rig = Rig(tmp_path, "parallel.timeout=3")
+    rig = rig_in(tmp_path, "parallel.timeout=3")
     with without_torchrun(rig, FAULTY, FAULT="hang", TORCHELASTIC_ERROR_FILE=error_files(rig, 0)) as ranks:
         assert list(map(exit_code, ranks)) == [1, 1]
     (error,) = errors(rig)
@@ -104,7 +116,7 @@ def test_a_rank_that_hangs_is_named_with_its_place(tmp_path):
 
 
 def test_a_mistake_is_told_once_whatever_the_ranks_and_restarts(tmp_path):
-    with Rig(tmp_path, "model.haeds=2") as rig:
+    with rig_in(tmp_path, "model.haeds=2") as rig:
         launcher = rig.start(*torchrun_command(2), "--max-restarts=2", "-m", "gtscale", "train")
         assert launcher.wait(PATIENCE) != 0
     assert len(errors(rig)) == rig.log.count("unknown key") == 1
@@ -113,7 +125,7 @@ def test_a_mistake_is_told_once_whatever_the_ranks_and_restarts(tmp_path):
 
 
 def test_a_mistake_that_one_rank_meets_ends_all_and_bars_a_restart(tmp_path):
-    rig = Rig(tmp_path, "output=job.yaml/run")
+    rig = rig_in(tmp_path, "output=job.yaml/run")
     for attempt in range(2):
         with without_torchrun(rig, "-m", "gtscale", TORCHELASTIC_ERROR_FILE=error_files(rig, attempt)) as ranks:
             assert list(map(exit_code, ranks)) == [2, 2]
@@ -122,13 +134,13 @@ def test_a_mistake_that_one_rank_meets_ends_all_and_bars_a_restart(tmp_path):
 
 
 def test_half_a_launchers_variables_are_a_mistake(tmp_path):
-    done = launch_forked("-m", "gtscale", "train", *Rig(tmp_path).arguments, cwd=tmp_path, env={"WORLD_SIZE": 2})
+    done = launch_forked("-m", "gtscale", "train", *rig_in(tmp_path).arguments, cwd=tmp_path, env={"WORLD_SIZE": 2})
     assert done.returncode == 2
     assert re.fullmatch(r"error: WORLD_SIZE is 2, but .*MASTER_ADDR.*\n", done.stderr)
 
 
 def test_a_signal_in_the_last_epoch_waits_for_the_last_save(tmp_path):
-    rig = Rig(tmp_path, "train.epochs=3")
+    rig = rig_in(tmp_path, "train.epochs=3")
     with without_torchrun(rig, FAULTY, FAULT="signal before a slow save") as ranks:
         codes = list(map(exit_code, ranks))
     assert (rig.epochs_lost(), codes) == (0, [0, 0])
@@ -136,7 +148,7 @@ def test_a_signal_in_the_last_epoch_waits_for_the_last_save(tmp_path):
 
 
 def test_a_lone_process_saves_on_sigterm(tmp_path):
-    rig = Rig(tmp_path, *ENDLESS)
+    rig = rig_in(tmp_path, *ENDLESS)
     with without_torchrun(rig, "-m", "gtscale", ranks=1) as (process,):
         rig.train_on(3)
         process.terminate()
@@ -146,7 +158,7 @@ def test_a_lone_process_saves_on_sigterm(tmp_path):
 
 
 def test_ctrl_c_saves_although_it_also_ends_tee(tmp_path):
-    rig, pipe = Rig(tmp_path, *ENDLESS), tmp_path / "pipe"
+    rig, pipe = rig_in(tmp_path, *ENDLESS), tmp_path / "pipe"
     os.mkfifo(pipe)
     with without_torchrun(rig, "-m", "gtscale", ranks=1, out=pipe) as (process,):
         with pipe.open() as tee:
