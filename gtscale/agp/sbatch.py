@@ -14,8 +14,8 @@ def sbatch_script(
 ) -> str:
     """A job of `ranks` ranks on hosts that hold at most `ranks_per_host`; on CPUs unless `gpus`.
 
-    Without a `config`, the script takes one as its first argument. Text from the user goes only into
-    quoted shell words, never into an `#SBATCH` line, which has other rules.
+    Without a `config`, the script's own arguments come first, so that they may give one. Text from the user goes
+    only into quoted shell words, never into an `#SBATCH` line, which has other rules.
     """
     # Slurm gives every node the same share.
     local = max(count for count in range(1, ranks_per_host + 1) if ranks % count == 0)

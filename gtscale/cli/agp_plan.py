@@ -1,7 +1,6 @@
 """`agp plan`."""
 
 import json
-import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -9,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gtscale.cli.job import Words, load_model, names_graph, split_job
 from gtscale.errors import UserError
 
 if TYPE_CHECKING:
     from gtscale.agp.workload import Workload
-    from gtscale.config import Config
 
 
 class Objective(StrEnum):
@@ -25,29 +24,8 @@ def _option(help: str, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=help, show_default=False, **settings)
 
 
-def split_job(words: list[str] | None) -> tuple[Path | None, list[str]]:
-    """The config, if the first word is one, and the overrides."""
-    first, *rest = words or [""]
-    if first and ("=" not in first or Path(first).is_file()):
-        return Path(first), rest
-    return None, words or []
-
-
-def names_graph(path: Path | None, overrides: list[str]) -> bool:
-    return path is not None or any(word.startswith("data.") for word in overrides)
-
-
-def load_job(path: Path | None, overrides: list[str]) -> "Config":
-    """With a stand-in for the graph, if none is named."""
-    from gtscale.config import load_config
-
-    return load_config(path, overrides if names_graph(path, overrides) else ["data.name=synthetic", *overrides])
-
-
 def plan(
-    job: Annotated[
-        list[str] | None, typer.Argument(metavar="[CONFIG] [key=value ...]", help="As for `gtscale train`.")
-    ] = None,
+    job: Words = None,
     cluster: Annotated[str | None, _option("A profile, a100-nvlink or h100-nvlink. Default: parallel.cluster.")] = None,
     nodes: Annotated[str | None, _option("With --edges, plan for a graph of this size.", metavar="N")] = None,
     edges: Annotated[str | None, _option("Directed edges, as trained.", metavar="E")] = None,
@@ -77,7 +55,7 @@ def plan(
     if not 0 <= min_efficiency <= 1:
         raise UserError(f"--min-efficiency must be from 0 to 1, such as 0.7, not {min_efficiency:g}.")
     path, overrides = split_job(job)
-    workload = _workload(path, overrides, nodes, edges, features, outputs)
+    workload = _workload(job, nodes, edges, features, outputs)
     if not (name := cluster or workload.config.parallel.cluster):
         raise UserError(f"Name the cluster: add --cluster with a profile or one of {', '.join(PRESETS)}.")
     profile = load_cluster(name)
@@ -92,9 +70,7 @@ def plan(
     # The run is told the cluster too, so that it records this prediction beside what it measures.
     kept = [word for word in overrides if not word.startswith("parallel.strategy=")]
     kept += [f"parallel.cluster={name}"] * (name != workload.config.parallel.cluster)
-    if path is None and nodes is None:  # The overrides say it all.
-        path = Path(os.devnull)
-    words = [str(path or "CONFIG"), *kept]
+    words = kept if path is None and nodes is None else [str(path or "CONFIG"), *kept]
     if as_json:
         typer.echo(json.dumps(report.as_json(outcome, words), indent=2))
     elif not sbatch:
@@ -115,8 +91,7 @@ def plan(
 
 
 def _workload(
-    path: Path | None,
-    overrides: list[str],
+    job: list[str] | None,
     nodes: str | None,
     edges: str | None,
     features: int | None,
@@ -126,9 +101,9 @@ def _workload(
     from gtscale.agp.workload import USUAL_FEATURES, USUAL_OUTPUTS, sized_workload, workload_of
     from gtscale.data import GraphSize, known_size
 
-    config = load_job(path, overrides)
+    config = load_model(job)
     if nodes is None and edges is None and features is None and outputs is None:
-        if not names_graph(path, overrides):
+        if not names_graph(*split_job(job)):
             raise UserError("Name a graph: give a config, or data.name=NAME, or --nodes N --edges E.")
         return workload_of(config)
     if nodes is None or edges is None:

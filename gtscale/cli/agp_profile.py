@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gtscale.cli.agp_plan import load_job, split_job
+from gtscale.cli.job import load_model
 from gtscale.errors import UserError
 
 if TYPE_CHECKING:
@@ -36,8 +36,7 @@ def profile(
     from gtscale.agp.presets import load_cluster
     from gtscale.agp.workload import models_to_time
 
-    path, overrides = split_job(job)
-    config = load_job(path, overrides)
+    config = load_model(job)
     workloads = models_to_time(config, hidden or [], quick)
     known = None if compute is None else load_cluster(compute)
     if out.is_dir() or not os.access(next(folder for folder in out.absolute().parents if folder.exists()), os.W_OK):

@@ -1,0 +1,45 @@
+"""The words that name a job on the command line: `[CONFIG] [key=value ...]`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gtscale.errors import UserError
+
+if TYPE_CHECKING:
+    from gtscale.config import Config
+
+Words = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[CONFIG] [key=value ...]",
+        help="The job's YAML file, changes to it such as train.lr=1e-3, or both.",
+        show_default=False,
+    ),
+]
+
+
+def split_job(words: list[str] | None) -> tuple[Path | None, list[str]]:
+    """The config, if the first word is one, and the overrides."""
+    first, *rest = words or [""]
+    if first and ("=" not in first or Path(first).is_file()):
+        return Path(first), rest
+    return None, words or []
+
+
+def names_graph(path: Path | None, overrides: list[str]) -> bool:
+    return path is not None or any(word.startswith("data.") for word in overrides)
+
+
+def load_job(words: list[str] | None) -> "Config":
+    from gtscale.config import load_config
+
+    if not words:
+        raise UserError("Name a graph: give a config, or data.name=NAME (try synthetic), or data.path=FILE.")
+    return load_config(*split_job(words))
+
+
+def load_model(words: list[str] | None) -> "Config":
+    """With a stand-in for the graph, if none is named."""
+    return load_job(words if names_graph(*split_job(words)) else ["data.name=synthetic", *(words or [])])
