@@ -10,7 +10,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_v
 from gtscale.config.fields import Section
 from gtscale.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 had no `overheads`, and is read as it is.
 
 Collective = Literal["all_gather", "reduce_scatter", "all_to_all", "all_reduce"]
 COLLECTIVES: tuple[Collective, ...] = ("all_gather", "reduce_scatter", "all_to_all", "all_reduce")
@@ -114,6 +114,14 @@ class Crowding(Section):
     dense: PositiveFloat
 
 
+class LayerTime(Section):
+    """Of one layer, forward and backward, on `ranks` ranks."""
+
+    strategy: str
+    ranks: PositiveInt
+    seconds: float = Field(ge=0)
+
+
 class FitError(Section):
     """Relative errors of predicting each inner sample from the others."""
 
@@ -128,6 +136,7 @@ class Cluster(Section):
     fit_error: dict[str, FitError] = Field(default_factory=dict)
     curves: list[Curve]
     crowding: list[Crowding] = Field(default_factory=list)
+    overheads: list[LayerTime] = Field(default_factory=list)  # beyond its work and transfers, at any size
     compute: Compute
 
     def with_hardware(self, **changes: object) -> "Cluster":
@@ -146,11 +155,11 @@ def read_profile(path: Path) -> Cluster:
         raise UserError(f"The profile {path} is cut short or is not JSON ({error}). {again}") from None
     if not isinstance(values, dict) or not {"format_version", "hardware"} & values.keys():
         raise UserError(f"{path} is not a cluster profile. Make one with `agp profile` or `agp import`.")
-    if (version := values.get("format_version")) != FORMAT_VERSION:
+    if (version := values.get("format_version")) not in range(1, FORMAT_VERSION + 1):
         newer = isinstance(version, int) and version > FORMAT_VERSION
         raise UserError(
-            f"The profile {path} has format version {version}, and this gtscale reads version "
-            f"{FORMAT_VERSION}. {'Upgrade gtscale.' if newer else again}"
+            f"The profile {path} has format version {version}, and this gtscale reads versions "
+            f"1 to {FORMAT_VERSION}. {'Upgrade gtscale.' if newer else again}"
         )
     try:
         return Cluster.model_validate(values)

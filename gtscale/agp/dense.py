@@ -7,7 +7,7 @@ import numpy as np
 
 from gtscale.agp.basis import Basis, Figure
 from gtscale.agp.cluster import Compute, DenseSample, DenseShape, Ratings
-from gtscale.agp.layers import traits
+from gtscale.agp.layers import FEED_FORWARD, traits
 from gtscale.agp.shards import Floats
 from gtscale.agp.sparse import ATTAINED_BANDWIDTH, shares_between
 from gtscale.agp.workload import Workload
@@ -39,6 +39,17 @@ def dense_times(compute: Compute, shape: DenseShape, nodes: Floats) -> Figure[De
         return _measured(compute.dense, shape, nodes)
     assert compute.ratings is not None
     return Figure(_rated(compute.ratings, shape, nodes), Basis.ESTIMATED)
+
+
+def feed_forward_share(times: DenseTimes, shape: DenseShape) -> Floats:
+    """Of a block's time."""
+    if shape.block == "plain":
+        return np.zeros_like(times.forward)
+    block = traits(shape.conv, shape.block)
+    multiplying = np.minimum(3 * block.products * times.product / (times.forward + times.backward), 0.9)
+    return (
+        multiplying * FEED_FORWARD.products / block.products + (1 - multiplying) * FEED_FORWARD.streams / block.streams
+    )
 
 
 def _rated(ratings: Ratings, shape: DenseShape, nodes: Floats) -> DenseTimes:

@@ -73,18 +73,21 @@ def _tensors(traffic: Traffic) -> tuple[Floats, Floats]:
     held_remote = kept_remote * (1 if plan.parallel.recompute else model.layers)
 
     # The moments that can be the peak, as what they add to that.
-    logits = shards.nodes * workload.size.outputs * 4 * (1 + 2 * workload.train_share)
+    logits, read = shards.nodes * workload.size.outputs * 4, shards.loss_nodes / np.maximum(shards.nodes, 1)
+    at_loss = read * 3 * 4 * own + (read + 2 * workload.train_share) * logits - residual * (1 - read) * (feed - carried)
     grads = 2 * carried + own * element - residual * (feed - carried) + unfused * 8 * edges * heads
-    query, columns = rows * width * element, rows * width * conv.columns * (4 if split else element)
+    query, columns = attends * rows * width * element, rows * width * conv.columns * (4 if split else element)
     at_once = 1 / conv.columns if unfused else 1  # Unfused, the gradients of k and v travel in turn.
     d_remote = at_once * fetched * width * conv.columns * 4
     projected = traffic.sends_inputs * fetched * width * 2 * element
     returning = (fetched + requested) * traffic.return_bytes
     if plan.strategy == "gp-ag":  # Point to point, each rank's part arrives whole.
         returning += rows * traffic.return_bytes * (plan.ranks - 1 if traffic.device == "cpu" else 1)
+    joined = (model.conv, unfused, plan.head_groups) == ("transformer", False, 1)  # dK and dV are not copied.
     moments = [
-        (3 * 4 * own + logits, 0 * own),
-        (grads + query + 1.5 * columns, 0 * own),
+        (at_loss, 0 * own),
+        (2 * 4 * own + 2 * logits - held, -held_remote),  # An evaluation keeps nothing, but has every row's logits.
+        (grads + query + (1 if joined else 1.5) * columns, 0 * own),
         (grads + query, d_remote + projected),
         (grads + 2 * query + columns, at_once * returning * split),
     ]

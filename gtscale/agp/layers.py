@@ -25,6 +25,7 @@ CONVS = {
 ATTENDS = ("transformer", "gat", "agnn")
 ADDS_LOOPS = ("gat", "agnn", "gcn")
 _RESIDUAL = Traits(products=2, streams=18, weights=2, kept=5)
+FEED_FORWARD = _RESIDUAL._replace(streams=11, kept=4)  # the part of it that follows the convolution
 
 
 def traits(conv: str, block: str) -> Traits:

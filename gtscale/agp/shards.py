@@ -22,9 +22,10 @@ _PARTITION_SECONDS = {"locality": 5e-8, "metis": 6e-7}
 
 @dataclass(frozen=True, eq=False)
 class Shards:
-    """Every array but the first has an entry for each node group."""
+    """Every array but the first two has an entry for each node group."""
 
     nodes: Floats  # that each rank owns
+    loss_nodes: Floats  # those of them that are left after the last convolution
     rows: Floats
     local: Floats  # edges whose source is in the group
     remote: Floats
@@ -96,20 +97,21 @@ class Sharder:
             crossing = np.flatnonzero(owners[sample.sources] != readers)
             seen = np.bincount(readers, minlength=groups)
             remote = edges * np.bincount(readers[crossing], minlength=groups) / np.maximum(seen, 1)
-            read = np.zeros((len(owners), groups), bool)
-            read[sample.sources[crossing], readers[crossing]] = True
-            source, reader = np.divmod(np.flatnonzero(read), groups)
+            needed = np.zeros((len(owners), groups), bool)
+            needed[sample.sources[crossing], readers[crossing]] = True
+            source, reader = np.divmod(np.flatnonzero(needed), groups)
             pairs = np.bincount(reader * groups + owners[source], minlength=groups**2)
             halo = np.minimum(pairs.reshape(groups, groups) / sample.share, rows)
             basis = Basis.MEASURED if sample.share == 1 else Basis.INTERPOLATED
         reuse = self._reuse_by_id if order is None else sketch.reuse(dataset, order)
         nodes, last = np.array(partition.counts, float), _pruned(self._workload, read_by_loss / np.maximum(edges, 1))
-        return Shards(nodes, 1.0 * rows, edges - remote, remote, last, halo, reuse, order is not None, basis)
+        train = np.split(dataset.train if order is None else dataset.train[order], partition.bounds[1:-1])
+        read = np.array([part.sum() for part in train], float) if self._workload.built_in else nodes
+        return Shards(nodes, read, 1.0 * rows, edges - remote, remote, last, halo, reuse, order is not None, basis)
 
 
 def _pruned(workload: Workload, share: Floats) -> Floats:
-    model = workload.config.model
-    return np.where((share < PRUNE_BELOW) & (model.conv != "gcn" and model.class_ is None), share, 1)
+    return np.where((share < PRUNE_BELOW) & (workload.built_in and workload.config.model.conv != "gcn"), share, 1)
 
 
 def random_shards(workload: Workload, plan: Plan) -> Shards:
@@ -119,4 +121,5 @@ def random_shards(workload: Workload, plan: Plan) -> Shards:
     halo = (1 - np.eye(groups)) * rows * -np.expm1(-edges / nodes)
     own, local = np.full(ranks, nodes / ranks), edges / groups
     last = _pruned(workload, np.full(groups, workload.train_share))
-    return Shards(own, rows, local, edges - local, last, halo, sketch.UNIFORM, False, Basis.ESTIMATED)
+    read = own * (workload.train_share if workload.built_in else 1)
+    return Shards(own, read, rows, local, edges - local, last, halo, sketch.UNIFORM, False, Basis.ESTIMATED)

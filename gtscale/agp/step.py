@@ -23,9 +23,10 @@ def step_time(workload: Workload, cluster: Cluster, plan: Plan, shards: Shards, 
     return _Step(workload, cluster, plan, shards, scale).run()
 
 
-class _EdgeTimes(NamedTuple):
-    """Each is `[forward or backward, rank]`."""
+class _Layer(NamedTuple):
+    """Seconds on nodes, and on local and remote edges. Each is `[forward or backward, rank]`."""
 
+    nodes: Floats
     local: Floats
     remote: Floats
 
@@ -38,6 +39,7 @@ class _Step:
             Traffic(workload, plan, shards, cluster.hardware.device),
         )
         self.sparse_scale, self.dense_scale = scale * _crowding(cluster, plan.ranks)
+        self.overhead = scale * _overhead(cluster, plan) / self.dense_scale  # It was timed in the crowd.
         self.clock, self.sparse, self.dense = np.zeros((3, plan.ranks))
         self.transfers = self.bytes_sent = 0.0
         self.link_basis = Basis.MEASURED
@@ -46,15 +48,21 @@ class _Step:
         rates = sparse.sparse_rates(cluster.compute, sparse.shape_of(workload, plan.head_groups), conv)
         loops = shards.rows * (conv in ADDS_LOOPS)
 
-        def on_edges(share: Floats | float) -> _EdgeTimes:
+        self.own, self.dense_basis = dense.dense_times(cluster.compute, shape, shards.nodes)
+        self.for_loss = dense.dense_times(cluster.compute, shape, shards.loss_nodes).value
+        block, smaller = (np.stack([times.forward, times.backward]) for times in (self.own, self.for_loss))
+        last_block = block - dense.feed_forward_share(self.own, shape) * (block - smaller)
+
+        def layer(on_nodes: Floats, share: Floats | float) -> _Layer:
             pieces = (shards.rows, share * shards.local + loops), (self.traffic.fetched, share * shards.remote)
             times = (rates.seconds(shards.rows, columns, edges, shards.reuse) for columns, edges in pieces)
-            return _EdgeTimes(*(np.repeat(seconds, plan.head_groups, axis=1) for seconds in times))
+            return _Layer(
+                on_nodes + self.overhead / 2, *(np.repeat(seconds, plan.head_groups, axis=1) for seconds in times)
+            )
 
-        self.layers = [on_edges(1.0)] * (workload.config.model.layers - 1) + [on_edges(shards.for_loss)]
+        self.layers = [layer(block, 1.0)] * (workload.config.model.layers - 1) + [layer(last_block, shards.for_loss)]
         self.sparse_basis = max(rates.basis_for(np.maximum(shards.rows, self.traffic.fetched)), shards.basis)
 
-        self.own, self.dense_basis = dense.dense_times(cluster.compute, shape, shards.nodes)
         share = workload.width_each(plan.head_groups) / shape.hidden
         self.on_rows, self.on_fetched, self.on_requested = (
             dense.dense_times(cluster.compute, shape, share * shards.of_ranks(rows)).value
@@ -64,14 +72,14 @@ class _Step:
     def run(self) -> StepTime:
         ranks = self.plan.ranks
         self.compute(self.ends())
-        for edges in self.layers:
-            self.forward(edges)
+        for layer in self.layers:
+            self.forward(layer)
         if ranks > 1:  # The loss.
             self.wait(self.network.collective("all_reduce", ranks, 16))
-        for edges in reversed(self.layers):
+        for layer in reversed(self.layers):
             if self.plan.parallel.recompute:
-                self.forward(edges)
-            self.backward(edges)
+                self.forward(layer)
+            self.backward(layer)
         if ranks > 1:
             self.wait(self.network.collective("all_reduce", ranks, 4 * self.workload.parameters))
 
@@ -88,37 +96,39 @@ class _Step:
             self.bytes_sent,
         )
 
-    def forward(self, edges: _EdgeTimes) -> None:
-        self.compute(self.own.forward + self.edge_projections())
+    def forward(self, layer: _Layer) -> None:
+        self.compute(layer.nodes[_FORWARD] + self.edge_projections())
         self.move_heads(self.workload.traits.to_heads)
         if self.plan.node_groups == 1:
-            self.attend(edges.local[_FORWARD])
+            self.attend(layer.local[_FORWARD])
         else:
             self.compute(self.traffic.tensors * self.on_requested.stream)
-            self.exchange("all_gather", self.traffic.fetch_bytes, edges.local[_FORWARD])
+            self.exchange("all_gather", self.traffic.fetch_bytes, layer.local[_FORWARD])
             self.compute(self.projecting() + 1.5 * self.on_rows.stream)  # And merging the two halves.
-            self.attend(edges.remote[_FORWARD])
+            self.attend(layer.remote[_FORWARD])
         self.move_heads(1)
 
-    def backward(self, edges: _EdgeTimes) -> None:
-        self.compute(self.own.backward + 2 * self.edge_projections())
+    def backward(self, layer: _Layer) -> None:
+        self.compute(layer.nodes[_BACKWARD] + 2 * self.edge_projections())
         self.move_heads(1)
         if self.plan.node_groups == 1:
-            self.attend(edges.local[_BACKWARD])
+            self.attend(layer.local[_BACKWARD])
         else:
-            self.attend(edges.remote[_BACKWARD])
+            self.attend(layer.remote[_BACKWARD])
             self.compute(3 * self.projecting())
-            self.exchange("reduce_scatter", self.traffic.return_bytes, edges.local[_BACKWARD])
+            self.exchange("reduce_scatter", self.traffic.return_bytes, layer.local[_BACKWARD])
             added = self.on_rows.stream if self.plan.strategy == "gp-ag" else self.on_requested.scatter
             sums = 3 if self.traffic.sends_inputs else 1  # Of the queries' gradient, and of the input's.
             self.compute(self.traffic.tensors * added + sums * self.on_rows.stream)
         self.move_heads(self.workload.traits.to_heads)
 
     def ends(self) -> Floats:
-        """The sample's, corrected for this job's features and outputs."""
+        """The sample's, corrected for this job's features and outputs. Half of it is on the loss's rows alone."""
         workload, hidden = self.workload, self.workload.config.model.hidden
         features, outputs = workload.size.features, workload.size.outputs - dense.SAMPLE_OUTPUTS
-        seconds = self.own.ends + outputs / hidden * (3 * self.own.product + 6 * self.own.stream)
+        own, read = self.own, self.for_loss
+        seconds = (own.ends + read.ends) / 2 + outputs / hidden * (3 * read.product + 6 * read.stream)
+        seconds += own.stream / 2 + read.stream + read.scatter  # Picking those rows, and back.
         if workload.feature_entries is not None:
             return seconds + workload.feature_entries * self.own.stream / 2
         if self.plan.parallel.features == "host" and self.cluster.hardware.device == "cuda":
@@ -183,3 +193,15 @@ def _crowding(cluster: Cluster, ranks: int) -> Floats:
     counts, *tables = zip(*sorted((c.ranks, c.sparse, c.dense) for c in cluster.crowding), strict=True)
     now, then = np.array([np.interp([ranks, cluster.compute.busy_ranks], counts, t) for t in tables]).T
     return now / then
+
+
+def _overhead(cluster: Cluster, plan: Plan) -> float:
+    """The seconds that a layer took in rehearsal, beyond what the rest of this model predicts."""
+
+    def of(strategy: str) -> float:
+        samples = sorted((found.ranks, found.seconds) for found in cluster.overheads if found.strategy == strategy)
+        return float(np.interp(plan.ranks, *np.transpose(samples))) if samples else 0.0
+
+    if plan.strategy == "gp-2d":
+        return max(of("gp-halo") + of("gp-a2a") - of("single"), 0.0)
+    return of(plan.strategy)

@@ -38,6 +38,10 @@ class Workload:
         return cls(config, dataset.name, size, dataset)
 
     @property
+    def built_in(self) -> bool:
+        return self.config.model.class_ is None
+
+    @property
     def traits(self) -> Traits:
         return traits(self.config.model.conv, self.config.model.block)
 

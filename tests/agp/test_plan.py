@@ -60,8 +60,9 @@ def test_a_small_graph_gets_one_gpu(plan):
 
 def test_cost_and_efficiency_ask_for_fewer_gpus(plan):
     assert plan(*PRODUCTS, "--objective=cost")["best"]["gpus"] == 1
-    best = plan(*PRODUCTS, "--min-efficiency=0.92")["best"]
-    assert (best["gpus"], best["efficiency"] >= 0.92) == (2, True)
+    on_two = max(found["efficiency"] for found in plan(*PRODUCTS)["candidates"] if found["gpus"] == 2)
+    assert plan(*PRODUCTS, f"--min-efficiency={on_two - 1e-6}")["best"]["gpus"] == 2
+    assert plan(*PRODUCTS, f"--min-efficiency={on_two + 1e-6}")["best"]["gpus"] == 1
 
 
 def test_recompute_is_switched_on_only_to_fit_and_never_against_the_user(plan):
@@ -164,7 +165,7 @@ GOOD = PRESETS["a100-nvlink"].model_dump_json()
         ("", "is empty"),
         (GOOD[:300], "cut short"),
         ("[1, 2]", "not a cluster profile"),
-        (GOOD.replace('"format_version":1', '"format_version":2'), "Upgrade gtscale"),
+        (GOOD.replace('"format_version":2', '"format_version":3'), "Upgrade gtscale"),
         (GOOD.replace('"seconds":[', '"seconds":[-', 1), "damaged at curves.0.seconds.0"),
         (GOOD.replace('"bytes":[4096,', '"bytes":[', 1), "damaged at curves.0"),
         (json.dumps(json.loads(GOOD) | {"compute": {}}), "neither samples nor ratings"),

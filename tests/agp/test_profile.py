@@ -8,13 +8,13 @@ import pytest
 from gtscale.agp.cluster import COLLECTIVES, Crowding, read_profile
 from gtscale.agp.measure.passes import merged_samples
 from tests.agp.conftest import SMALL
-from tests.ranks import launch
+from tests.ranks import launch, launch_forked
 
 
 @pytest.fixture(scope="module")
 def profile(tmp_path_factory):
     path = tmp_path_factory.mktemp("profile") / "cluster.json"
-    done = launch("-m", "gtscale.agp", "profile", "--quick", "--hidden=32", "--out", path, ranks=2)
+    done = launch_forked("-m", "gtscale.agp", "profile", "--quick", "--hidden=32", "--out", path, ranks=2)
     assert done.returncode == 0, done.stderr
     assert done.stdout.count("Wrote") == 1
     return path

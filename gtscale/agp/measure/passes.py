@@ -7,12 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from gtscale.agp.cluster import Crowding, Curve, DenseSample, SparseSample
+from gtscale.agp.cluster import Crowding, Curve, DenseSample, LayerTime, SparseSample
 
 T = TypeVar("T")
-Sample = TypeVar("Sample", SparseSample, DenseSample, Crowding)
+Sample = TypeVar("Sample", SparseSample, DenseSample, Crowding, LayerTime)
 
-_NAMING = {"shape", "nodes", "ranks"}  # The other fields are seconds.
+_NAMING = {"shape", "nodes", "ranks", "strategy"}  # The other fields are seconds.
 
 
 def merged_samples(samples: Iterable[Sample]) -> list[Sample]:

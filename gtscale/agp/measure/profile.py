@@ -18,6 +18,7 @@ from gtscale.agp.cluster import Cluster, Compute, Crowding, Curve, DenseShape, H
 from gtscale.agp.fit import with_fit_error
 from gtscale.agp.measure.links import measure_curves, measure_within_hosts
 from gtscale.agp.measure.passes import merged_curves, merged_samples
+from gtscale.agp.measure.rehearsal import rehearse, unexplained
 from gtscale.agp.measure.team import FULL, PROBE, Effort, Team
 from gtscale.agp.measure.work import Workbench
 from gtscale.agp.workload import Workload
@@ -43,17 +44,19 @@ def take_profile(
     teams = [_first_ranks(team, count) for count in counts]
     timed = workloads if compute_from is None else []
     attentions, blocks = _shapes(timed, [1, 2, 4, 8] if effort is FULL else counts)
-    bench, curves, on_edges, on_nodes, crowding = Workbench(team), [], [], [], []
-    crowd = _crowd(bench, team, teams)
+    bench, curves, on_edges, on_nodes, crowding, rehearsed = Workbench(team), [], [], [], [], []
+    crowd = None if team.all_gpus or len(teams) == 1 else fixed_work(team, teams)
 
     for number in range(effort.passes):
         say(f"pass {number + 1} of {effort.passes}")
         whole = number % 3 == 0  # The passes in between take only what is quick.
         on_nodes += [sample for block in blocks for sample in bench.dense_ladder(block)]
-        crowding += list(crowd())
-        for count, group in zip(counts[1:], teams[1:], strict=True):
-            if group is not None and whole:
+        crowding += crowd() if crowd else []
+        for count, group in zip(counts, teams, strict=True):
+            if group is not None and whole and count > 1:
                 curves += measure_curves(group, hardware.hosts(count), _some_work(group), 2**62)
+            if group is not None and not team.any_gpu:
+                rehearsed += rehearse(group)
             team.slowest([0])
         on_edges += [sample for shape in attentions for sample in bench.sparse_ladder(shape, None if whole else 3)]
 
@@ -65,9 +68,9 @@ def take_profile(
         compute = compute_from.compute
         sources += [source for source in compute_from.sources if source.startswith("compute")]
     curves, crowding = merged_curves(curves), merged_samples(crowding)
-    return with_fit_error(
-        Cluster(hardware=hardware, sources=sources, curves=curves, crowding=crowding, compute=compute)
-    )
+    cluster = Cluster(hardware=hardware, sources=sources, curves=curves, crowding=crowding, compute=compute)
+    overheads = unexplained(merged_samples(rehearsed), cluster) if collectives.rank == 0 else []
+    return with_fit_error(cluster.model_copy(update={"overheads": overheads}))
 
 
 def probe(collectives: Collectives, device: torch.device, workload: Workload, head_groups: list[int]) -> Cluster:
@@ -126,7 +129,8 @@ def _processor() -> str:
 
 def _team(collectives: Collectives, device: torch.device, effort: Effort, hardware: Hardware) -> Team:
     team = Team(collectives, device, effort, hardware.memory_bytes // 2 // hardware.ranks_per_host)
-    return replace(team, all_gpus=not team.slowest([device.type != "cuda"])[0])
+    any_cpu, any_gpu = team.slowest([device.type != "cuda", device.type == "cuda"])
+    return replace(team, all_gpus=not any_cpu, any_gpu=bool(any_gpu))
 
 
 def _first_ranks(team: Team, count: int) -> Team | None:
@@ -146,11 +150,9 @@ def _some_work(team: Team) -> Callable[[], object]:
     return Workbench(team).forward_pass(_USUAL_ATTENTION, 2**15 if team.all_gpus else 2**10, 16)[0]
 
 
-def _crowd(bench: Workbench, everyone: Team, teams: list[Team | None]) -> Callable[[], Iterator[Crowding]]:
+def fixed_work(everyone: Team, teams: list[Team | None]) -> Callable[[], Iterator[Crowding]]:
     """What times the same work on each of `teams`. They take turns, so a slow spell falls on them all."""
-    if everyone.all_gpus or len(teams) == 1:
-        return lambda: iter(())
-    nodes = everyone.effort.edges // 32
+    bench, nodes = Workbench(everyone), everyone.effort.edges // 32
     runs = bench.attention(_USUAL_ATTENTION, nodes, 32), bench.model(_USUAL_BLOCK, 1)(nodes // 2)
 
     def rounds() -> Iterator[Crowding]:

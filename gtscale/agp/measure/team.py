@@ -38,6 +38,7 @@ class Team:
     effort: Effort
     memory_bytes: int  # that a rank may use for a sample
     all_gpus: bool = False
+    any_gpu: bool = False
 
     def slowest(self, values: Sequence[float]) -> NDArray[np.float64]:
         """The largest of each value over the ranks. No rank returns before all have called it."""

@@ -16,7 +16,8 @@ from gtscale.kernels.graph import Graph
 from gtscale.kernels.layout import side_by_side
 from gtscale.nn.model import GraphModel
 from gtscale.nn.randomness import set_step
-from gtscale.parallel.shard import as_shard
+from gtscale.parallel.replicas import sync_gradients
+from gtscale.parallel.shard import Shard, as_shard
 
 _LOW_DEGREE = 4
 _BLOCKS = 2  # so that one block's activations have left the cache when its backward pass comes
@@ -83,7 +84,7 @@ class Workbench:
 
     def forward_pass(self, shape: SparseShape, nodes: int, degree: int) -> tuple[Callable[[], Any], list[Tensor]]:
         """And its q, k and v."""
-        part, heads = as_shard(self._graph(nodes, degree)), (shape.heads, shape.dim)
+        part, heads = as_shard(self.graph(nodes, degree)), (shape.heads, shape.dim)
         dtype = torch.bfloat16 if shape.precision == "bf16" else torch.float32
         q = self._noise(nodes, *heads).to(dtype)
         k, v = side_by_side(self._noise(nodes, 2 * shape.heads * shape.dim).to(dtype), [heads, heads])
@@ -95,32 +96,40 @@ class Workbench:
         return attend, leaves
 
     def model(self, shape: DenseShape, layers: int) -> Callable[[int], Run]:
-        """For a number of nodes, a training step as the trainer takes it. The update counts as backward."""
-        team, narrow = self._team, shape.precision == "bf16"
+        """For a number of nodes, a training step without its work on edges."""
         options: dict[str, Any] = shape.model_dump(exclude={"precision"}) | {"heads": 1 if shape.hidden % 8 else 8}
         with torch.random.fork_rng(devices=[]):
-            model = GraphModel(SAMPLE_FEATURES, SAMPLE_OUTPUTS, layers=layers, **options).to(team.device)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
-        set_step(model, 0)
+            model = GraphModel(SAMPLE_FEATURES, SAMPLE_OUTPUTS, layers=layers, **options).to(self._team.device)
 
         def on(nodes: int) -> Run:
-            graph, x = self._graph(nodes, 0), self._noise(nodes, SAMPLE_FEATURES)
-            labels, losses = x[:, :SAMPLE_OUTPUTS].argmax(1), []
-
-            def forward() -> None:
-                model.train().zero_grad()
-                with torch.autocast(team.device.type, torch.bfloat16, enabled=narrow):
-                    outputs = model(x, graph).float()
-                losses.append(torch.nn.functional.cross_entropy(outputs, labels))
-
-            def backward() -> None:
-                losses.pop().backward()
-                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-                optimizer.step()
-
-            return lambda: [whole - on_edges for whole, on_edges in map(team.clock, (forward, backward))]
+            passes = self.step(model, as_shard(self.graph(nodes, 0)), narrow=shape.precision == "bf16")
+            return lambda: [whole - on_edges for whole, on_edges in map(self._team.clock, passes)]
 
         return on
+
+    def step(
+        self, model: GraphModel, part: Shard, narrow: bool = False, loss_share: float = 1.0
+    ) -> tuple[Callable[[], None], Callable[[], None]]:
+        """The forward and the backward half of a step as the trainer takes it. The update counts as backward."""
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-6, fused=True)
+        x, read = self._noise(part.num_nodes, SAMPLE_FEATURES), int(loss_share * part.num_nodes)
+        rows = None if loss_share == 1 else torch.arange(read, device=x.device)
+        labels, losses = x[:read, :SAMPLE_OUTPUTS].argmax(1), []
+
+        def forward() -> None:
+            model.train().zero_grad()
+            set_step(model, 0)
+            with torch.autocast(x.device.type, torch.bfloat16, enabled=narrow):
+                outputs = model(x, part, rows=rows).float()
+            losses.append(part.mean(torch.nn.functional.cross_entropy(outputs, labels, reduction="none")))
+
+        def backward() -> None:
+            losses.pop().backward()
+            sync_gradients(model, part)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+        return forward, backward
 
     def _primitives(self, shape: DenseShape, nodes: int) -> Run:
         x, y = (self._noise(nodes, shape.hidden) for _ in range(2))
@@ -135,7 +144,7 @@ class Workbench:
         sizes = [first, *(first * step**power for power in range(1, 24) if first * step**power <= most)]
         return sorted({min(size, self._most_nodes) for size in sizes})
 
-    def _graph(self, nodes: int, degree: int) -> Graph:
+    def graph(self, nodes: int, degree: int) -> Graph:
         if (nodes, degree) not in self._graphs:
             pairs = (self._uniform(nodes * degree, dtype=torch.float64) * nodes**2).long().sort().values
             self._graphs[nodes, degree] = Graph.from_edge_index(torch.stack([pairs % nodes, pairs // nodes]), nodes)
