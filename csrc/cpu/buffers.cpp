@@ -2,7 +2,7 @@
 //
 // A training step asks for the same sizes every time. glibc either unmaps them, and the page faults of the
 // next step take a quarter of its time, or keeps them in a heap that fragments to twice their size. Here,
-// buffers in use and kept together stay within a tenth above the most that was ever in use.
+// buffers in use and kept together stay within a tenth, or kLeastSpare, above the most that was ever in use.
 //
 // Loaded before torch, this library stands in front of two functions of libc10, without linking against it.
 // Every buffer comes from posix_memalign, as torch's own do, so it is safe whichever side frees it; a torch
@@ -20,6 +20,7 @@
 namespace {
 
 constexpr size_t kSmallest = 256 << 10, kHugePage = 2 << 20, kPage = 4096;
+constexpr size_t kLeastSpare = 32 << 20; // A tenth of a small job cannot hold one buffer of each size.
 
 class Buffers {
   struct Buffer {
@@ -47,7 +48,7 @@ class Buffers {
     [[maybe_unused]] static int once = mallopt(M_MMAP_THRESHOLD, kHugePage);
 #endif
     size_t limit = std::max(most_used, used_bytes + bytes);
-    shrink_to(limit + limit / 10 - used_bytes - bytes);
+    shrink_to(limit + std::max(limit / 10, kLeastSpare) - used_bytes - bytes);
     void *data = nullptr;
     if (posix_memalign(&data, bytes < kHugePage ? kPage : kHugePage, bytes) != 0)
       shrink_to(0), data = nullptr;

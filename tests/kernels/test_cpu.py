@@ -110,9 +110,9 @@ def step():
 first, second, third = step(), step(), step()
 assert third - second < 5, "a repeated step touched new pages"
 
-for size in range(4, 24):
+for size in range(4, 100, 8):
     torch.ones(2**20 * size)
-assert 23 * 2**22 <= buffers.release_buffers() <= 1.1 * 23 * 2**22, "kept more than a tenth above the peak"
+assert 92 * 2**22 <= buffers.release_buffers() <= 1.1 * 92 * 2**22, "kept more than a tenth above the peak"
 try:
     torch.empty(2**50)
 except RuntimeError as error:
