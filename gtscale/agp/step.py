@@ -120,7 +120,7 @@ class _Step:
             added = self.on_rows.stream if self.plan.strategy == "gp-ag" else self.on_requested.scatter
             sums = 3 if self.traffic.sends_inputs else 1  # Of the queries' gradient, and of the input's.
             self.compute(self.traffic.tensors * added + sums * self.on_rows.stream)
-        self.move_heads(self.workload.traits.to_heads)
+        self.move_heads(self.workload.traits.to_heads, copies=2.5)  # Gradients are also packed, and joined again.
 
     def ends(self) -> Floats:
         """The sample's, corrected for this job's features and outputs. Half of it is on the loss's rows alone."""
@@ -143,11 +143,11 @@ class _Step:
     def projecting(self) -> Floats:
         return self.traffic.sends_inputs * 2 * self.on_fetched.product
 
-    def move_heads(self, tensors: int) -> None:
+    def move_heads(self, tensors: int, copies: float = 1) -> None:
         groups = self.plan.head_groups
         if groups == 1:
             return
-        self.compute(tensors * self.own.stream)
+        self.compute(copies * tensors * self.own.stream)
         size = tensors * self.traffic.head_bytes
         transfer = self.network.collective("all_to_all", groups, size * self.shards.nodes.max())
         self.transfers += transfer.seconds

@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from gtscale.agp import dense, sparse
 from gtscale.agp.choices import rank_counts
-from gtscale.agp.cluster import Cluster, Compute, Crowding, Curve, DenseShape, Hardware, SparseShape
+from gtscale.agp.cluster import Cluster, Compute, Crowding, Curve, DenseShape, Hardware, LayerTime, SparseShape
 from gtscale.agp.fit import with_fit_error
 from gtscale.agp.measure.links import measure_curves, measure_within_hosts
 from gtscale.agp.measure.passes import merged_curves, merged_samples
@@ -44,7 +44,8 @@ def take_profile(
     teams = [_first_ranks(team, count) for count in counts]
     timed = workloads if compute_from is None else []
     attentions, blocks = _shapes(timed, [1, 2, 4, 8] if effort is FULL else counts)
-    bench, curves, on_edges, on_nodes, crowding, rehearsed = Workbench(team), [], [], [], [], []
+    bench, curves, on_edges, on_nodes = Workbench(team), [], [], []
+    crowding, rehearsed = list[Crowding](), list[LayerTime]()
     crowd = None if team.all_gpus or len(teams) == 1 else fixed_work(team, teams)
 
     for number in range(effort.passes):
@@ -58,7 +59,7 @@ def take_profile(
             if group is not None and not team.any_gpu:
                 rehearsed += rehearse(group)
             team.slowest([0])
-        on_edges += [sample for shape in attentions for sample in bench.sparse_ladder(shape, None if whole else 3)]
+        on_edges += [sample for shape in attentions for sample in bench.sparse_ladder(shape, None if whole else 4)]
 
     sources = [f"collectives: measured by `agp profile` with torch {torch.__version__}"] * bool(curves)
     if compute_from is None:
