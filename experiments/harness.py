@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 ROOT = Path(__file__).parent.parent
-PUBLIC_GRAPHS = {"tolokers": "tolokers.npz", "cnr-2000": "cnr-2000.npz", "mesh-wing": "wing.graph"}
+PUBLIC_GRAPHS = ("tolokers", "cnr-2000", "mesh-wing")
 Row = Mapping[str, Any]
 
 
@@ -46,9 +46,12 @@ def data_folder() -> Path:
 
 
 def public_graph(name: str) -> list[str]:
-    """The overrides that load one of `PUBLIC_GRAPHS`. Those without labels get random ones."""
-    path = data_folder() / "graphs" / name / PUBLIC_GRAPHS[name]
-    return [f"data.path={path}", "data.undirected=true" if name == "tolokers" else "data.labels=random"]
+    """The overrides that load a graph of the data folder. Those without labels get random ones."""
+    folder = data_folder() / "graphs" / name
+    if name == "twitch-de":
+        return [f"data.edges.path={folder}/DE_edges.csv", "data.labels=random", "data.undirected=true"]
+    unlabelled = name in ("cnr-2000", "mesh-wing")
+    return [f"data.path={folder}", "data.labels=random" if unlabelled else "data.undirected=true"]
 
 
 def processor() -> str:
@@ -71,17 +74,23 @@ def last_json_line(command: Sequence[str], env: Mapping[str, str] | None = None)
 
 def report(rows: Sequence[Row], path: Path) -> None:
     """Prints a Markdown table and writes the same rows as CSV."""
-    columns = list(dict.fromkeys(name for row in rows for name in row))
+    columns = write_csv(rows, path)
     cells = [columns, *([_cell(row.get(name)) for name in columns] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
     for line in cells:
         print("| " + " | ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)) + " |")
+
+
+def write_csv(rows: Sequence[Row], path: Path) -> list[str]:
+    """Returns the columns, which are every key of any row."""
+    columns = list(dict.fromkeys(name for row in rows for name in row))
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, columns)
         writer.writeheader()
         writer.writerows(rows)
+    return columns
 
 
 def figure(columns: int = 1, rows: int = 1, size: tuple[float, float] = (5.5, 4.0)) -> tuple[Any, list[Any]]:

@@ -12,7 +12,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -26,17 +25,23 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 
-from experiments.harness import data_folder, free_port
+from experiments.harness import free_port, public_graph
 from experiments.links import INTERFACE, Host, torchrun
 from gtscale import data
+from gtscale.agp.measure.profile import fixed_work
+from gtscale.agp.measure.team import FULL, Team
 from gtscale.config import Config, load_config
-from gtscale.parallel.collectives import connect
+from gtscale.parallel.collectives import Collectives, connect
+from gtscale.train.balance import Balancer
 from gtscale.train.job import Job
 from gtscale.train.memory import PeakMemory
 from gtscale.train.timing import timed
 from gtscale.train.trainer import Trainer
 
 T = TypeVar("T")
+Costs = dict[str, float]
+Step = Callable[[], Costs]
+TURN_SECONDS = 0.2  # Shorter steps are repeated, since a process that has waited starts with cold caches.
 CPU = torch.device("cpu")
 _FORK = multiprocessing.get_context("fork")
 
@@ -46,13 +51,14 @@ def graph_config(name: str, *overrides: str) -> Config:
     if name[0].isdigit():
         sizes = zip(("nodes", "degree", "skew"), name.split("x"), strict=False)
         return load_config(None, ["data.name=synthetic", *(f"data.synthetic.{k}={v}" for k, v in sizes), *overrides])
-    folder = data_folder() / "graphs" / name
-    source = {
-        "twitch-de": [f"data.edges.path={folder}/DE_edges.csv", "data.labels=random", "data.undirected=true"],
-        "mesh-wing": [f"data.path={folder}", "data.labels=random"],
-        "cnr-2000": [f"data.path={folder}", "data.labels=random", "data.undirected=false"],
-    }.get(name, [f"data.path={folder}", "data.undirected=true"])
-    return load_config(None, [*source, *overrides])
+    return load_config(None, [*public_graph(name), *overrides])
+
+
+def job_of(graph: str, plan: str, *overrides: str) -> tuple[Config, int]:
+    """The config and the ranks of a plan such as "2 gp-halo partition=metis"."""
+    ranks, strategy, *settings = plan.split()
+    parallel = (f"parallel.{word}" for word in (f"strategy={strategy}", *settings))
+    return graph_config(graph, *parallel, *overrides), int(ranks)
 
 
 def take_profile(out: Path, hosts: Sequence[Host] | int, *options: object) -> None:
@@ -70,47 +76,57 @@ def take_profile(out: Path, hosts: Sequence[Host] | int, *options: object) -> No
         raise SystemExit("the profile failed")
 
 
+def pace() -> float:
+    """The seconds that one rank takes now for the fixed work that a profile keeps under `crowding`."""
+    torch.set_num_threads(1)
+    team = Team(Collectives(), CPU, FULL, 2**30)
+    return statistics.fmean(sample.sparse + sample.dense for sample in fixed_work(team, [team])())
+
+
 def apart(function: Callable[..., T], *arguments: Any) -> T:
     """Calls it in a process of its own, so that this one's heap stays as it was after the imports."""
     with ProcessPoolExecutor(1, _FORK) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def time_plans(
-    plans: Sequence[tuple[Config, int]], hosts: Sequence[Host] | None, steps: int, seconds: float = 0
-) -> list[dict[str, float]]:
-    """The median step of each config on its single-threaded ranks, one on each of `hosts` or all on loopback.
+@contextmanager
+def started(
+    plans: Sequence[tuple[Config, int]], hosts: Sequence[Host] | None = None, pinned: bool = False
+) -> Iterator[list[Step]]:
+    """Each config on that many single-threaded ranks, warmed up: one on each of `hosts`, or all on loopback.
 
-    The plans take turns step by step, so that a machine whose speed drifts is fair to them all. Each takes a
-    step to warm up, then `steps` or as many as fit in `seconds`.
+    They wait between steps. So plans can take turns, and a machine whose speed drifts is fair to them all.
+    With `pinned`, each rank keeps to the core of its number.
     """
     with ExitStack() as stack:
-        jobs = [stack.enter_context(_started(config, ranks, hosts)) for config, ranks in plans]
-        for step in jobs:
-            step()
-        rounds, started = list[list[dict[str, float]]](), time.monotonic()
-        while len(rounds) < steps or time.monotonic() - started < seconds:
-            rounds.append([step() for step in jobs])
-    return [
-        {key: statistics.median(step[key] for step in own) for key in own[0]}
-        | {"peak_bytes": own[-1]["peak_bytes"], "steps": len(own), "spread": _spread(own)}
-        for own in zip(*rounds, strict=True)
-    ]
+        steps = [stack.enter_context(_started(config, ranks, hosts, pinned)) for config, ranks in plans]
+        for step in steps:
+            if step()["seconds"] < 1:  # The second step still touches some new pages, which shows in a short one.
+                step()
+        yield steps
 
 
-def _spread(steps: Sequence[dict[str, float]]) -> float:
-    """The slowest step over the fastest."""
-    return max(step["seconds"] for step in steps) / min(step["seconds"] for step in steps)
+def time_plans(plans: Sequence[tuple[Config, int]], hosts: Sequence[Host] | None, steps: int) -> list[Costs]:
+    """The median of each plan's steps."""
+    with started(plans, hosts) as jobs:
+        rounds = [[step() for step in jobs] for _ in range(steps)]
+    return [median_of(own) for own in zip(*rounds, strict=True)]
+
+
+def median_of(steps: Sequence[Costs]) -> Costs:
+    """But the highest peak of memory."""
+    medians = {key: statistics.median(step[key] for step in steps) for key in steps[0]}
+    return medians | {"peak_bytes": max(step["peak_bytes"] for step in steps)}
 
 
 @contextmanager
-def _started(config: Config, ranks: int, hosts: Sequence[Host] | None) -> Iterator[Callable[[], dict[str, float]]]:
+def _started(config: Config, ranks: int, hosts: Sequence[Host] | None, pinned: bool) -> Iterator[Step]:
     """Ranks that wait, and the function that has them take a step."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         pipes = []
         for rank in range(ranks):
             ours, theirs = _FORK.Pipe()
-            place = f"{folder}/store", rank, ranks, hosts and hosts[rank]
+            place = f"{folder}/store", rank, ranks, hosts and hosts[rank], pinned
             process = _FORK.Process(target=_rank, args=(theirs, config, *place))
             process.start()
             stack.callback(process.join)
@@ -118,7 +134,7 @@ def _started(config: Config, ranks: int, hosts: Sequence[Host] | None) -> Iterat
             theirs.close()
             pipes.append(ours)
 
-        def step() -> dict[str, float]:
+        def step() -> Costs:
             for pipe in pipes:
                 pipe.send(None)
             first, *_ = (pipe.recv() for pipe in pipes)
@@ -127,8 +143,10 @@ def _started(config: Config, ranks: int, hosts: Sequence[Host] | None) -> Iterat
         yield step
 
 
-def _rank(pipe: Connection, config: Config, store: str, rank: int, ranks: int, host: Host | None) -> None:
+def _rank(pipe: Connection, config: Config, store: str, rank: int, ranks: int, host: Host | None, pinned: bool) -> None:
     torch.set_num_threads(1)
+    if pinned:
+        os.sched_setaffinity(0, [rank])
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if host is None else INTERFACE
     if host is not None:
         with Path("/run/netns", host.namespace).open() as namespace:
@@ -141,16 +159,24 @@ def _rank(pipe: Connection, config: Config, store: str, rank: int, ranks: int, h
     dataset = data.load(config.data)
     memory.restart()
     trainer = Trainer(config, dataset, job)
-    for epoch in itertools.count(1):
-        pipe.recv()
+    balancer = Balancer(trainer, dataset) if config.parallel.rebalance else None
+    epochs = itertools.count(1)
+    while pipe.recv() is None:
         job.meet()
-        _, costs = timed(job, partial(trainer.step, epoch))
-        pipe.send(
-            {
-                "seconds": max(costs.seconds),
-                "sparse_seconds": max(costs.sparse),
-                "blocked_seconds": min(costs.blocked),
-                "bytes_sent": sum(costs.bytes_sent),
-                "peak_bytes": max(job.from_each(memory.bytes())[0]),
-            }
-        )
+        turn: list[Costs] = []
+        while sum(step["seconds"] for step in turn) < TURN_SECONDS:
+            epoch = next(epochs)
+            step, costs = timed(job, partial(trainer.step, epoch))
+            if balancer is not None:
+                balancer.observe(costs, config.train.epochs - epoch)
+            turn.append(
+                {
+                    "seconds": max(costs.seconds),
+                    "sparse_seconds": max(costs.sparse),
+                    "blocked_seconds": min(costs.blocked),
+                    "loss": step.loss.item(),
+                    "bytes_sent": sum(costs.bytes_sent),
+                    "peak_bytes": max(job.from_each(memory.bytes())[0]),
+                }
+            )
+        pipe.send(median_of(turn))
