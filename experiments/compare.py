@@ -3,8 +3,9 @@
     python -m experiments.compare                                     # everything: well over an hour
     python -m experiments.compare --work attention --graphs tolokers --widths 128
 
-Every case has a process of its own and the same threads. The peers get gtscale's allocator too, which makes
-them faster; a name that ends in -stock runs without it. With --resume, cases already in the CSV file are kept.
+Every case has a process of its own and the same threads. Each peer takes turns with gtscale, so that a machine
+whose speed drifts is fair to both. The peers get gtscale's allocator too, which makes them faster;
+a name that ends in -stock runs without it. With --resume, cases already in the CSV file are kept.
 """
 
 import argparse
@@ -12,18 +13,19 @@ import csv
 import multiprocessing
 import os
 import statistics
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, suppress
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
 from experiments import compare_case
-from experiments.compare_case import OURS, PEERS, Result
-from experiments.harness import PUBLIC_GRAPHS, figure, grouped_bars, measure, processor, public_graph, report
+from experiments.compare_case import OURS, PEERS
+from experiments.harness import PUBLIC_GRAPHS, Timing, figure, grouped_bars, measure, processor, public_graph, report
 from gtscale import data
 from gtscale.config import Config, load_config
 
@@ -31,6 +33,10 @@ POWER_LAWS = {"power-law-100k": 100_000, "power-law-300k": 300_000, "power-law-1
 HEADLINE_GRAPHS = ("tolokers", "cnr-2000", "power-law-100k")
 HEADS = 8
 KEY = ("work", "graph", "width", "who")
+TURN_SECONDS = 0.3
+
+T = TypeVar("T")
+Row = dict[str, Any]
 
 
 def config_of(graph: str, width: int) -> Config:
@@ -47,53 +53,70 @@ def read_bandwidth() -> float:
     return array.nbytes / measure(array.sum, 0.3).least
 
 
-def isolated(work: str, who: str, *arguments: Any) -> Result | None:
-    """The allocator is chosen before torch is imported, so a stock peer cannot be forked from the usual server."""
-    stock = who.endswith("-stock")
-    multiprocessing.set_forkserver_preload(["experiments.compare_case", "torch._dynamo", "torch_geometric.nn"])
-    os.environ["GTSCALE_REUSE_BUFFERS"] = "0" if stock else "1"
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn" if stock else "forkserver")) as process:
-        return process.submit(compare_case.run, work, who.removesuffix("-stock"), *arguments).result()
+class Contestant:
+    """A case in a process of its own, which waits between its turns."""
 
+    def __init__(self, stack: ExitStack, work: str, who: str, config: Config, memory_limit: int) -> None:
+        # The allocator is chosen before torch is imported, so a stock peer cannot be forked from the usual server.
+        stock = who.endswith("-stock")
+        os.environ["GTSCALE_REUSE_BUFFERS"] = "0" if stock else "1"
+        context = multiprocessing.get_context("spawn" if stock else "forkserver")
+        self._process = stack.enter_context(ProcessPoolExecutor(1, context))
+        self.samples = self._call(compare_case.start, work, who.removesuffix("-stock"), config, memory_limit)
+        self.times, self.extra_bytes = list[float](), 0
 
-def difference(result: Result, ours: Result) -> float:
-    """The largest error in any output or gradient, as a share of that tensor's largest magnitude."""
-    pairs = zip(result.samples, ours.samples, strict=True)
-    return max(float(np.abs(a - b).max() / np.abs(b).max()) for a, b in pairs)
+    def take_turn(self) -> float:
+        """Returns the turn's median."""
+        times, self.extra_bytes = self._call(compare_case.turn, TURN_SECONDS)
+        self.times += times
+        return statistics.median(times)
 
+    def difference(self, ours: "Contestant") -> float:
+        """The largest error in any output or gradient, as a share of that tensor's largest magnitude."""
+        pairs = zip(self.samples, ours.samples, strict=True)
+        return max(float(np.abs(a - b).max() / np.abs(b).max()) for a, b in pairs)
 
-def contest(
-    work: str, graph: str, width: int, options: argparse.Namespace, bandwidth: float
-) -> Iterator[dict[str, Any]]:
-    config, ours = config_of(graph, width), None
-    edges = data.load(config.data).num_edges
-    for who in dict.fromkeys(["gtscale", *options.who]):
-        if work == "step" and who == "gtscale-bf16":
-            continue  # It would measure torch's bf16 matrix products, which most CPUs lack.
-        row: dict[str, Any] = dict(zip(KEY, (work, graph, width, who), strict=True))
-        result = isolated(work, who, config, int(options.memory_gb * 1e9), options.seconds)
-        if result is None:
-            yield row | {"note": f"out of memory ({options.memory_gb:.0f} GB)"}
-            continue
-        ours = result if who == "gtscale" else ours
-        median, least, most = result.timing
-        row |= {
-            "ms": median * 1e3,
-            "least ms": least * 1e3,
-            "most ms": most * 1e3,
-            "extra MB": result.extra_bytes / 1e6,
+    def figures(self) -> Row:
+        milliseconds = (1e3 * seconds for seconds in Timing.of(self.times))
+        return dict(zip(("ms", "least ms", "most ms"), milliseconds, strict=True)) | {
+            "extra MB": self.extra_bytes / 1e6
         }
-        if ours is not None:
-            row |= {"time / ours": median / ours.timing.median, "difference": difference(result, ours)}
-            if row["difference"] > (5e-2 if who == "gtscale-bf16" else 1e-3):
-                raise SystemExit(f"the results disagree: {row}")
-        if work == "attention" and who in OURS:
+
+    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return self._process.submit(function, *arguments).result()
+        except RuntimeError as error:
+            if "allocate" in str(error) or "bad_alloc" in str(error):
+                raise MemoryError from error
+            raise
+
+
+def contest(work: str, graph: str, width: int, options: argparse.Namespace, bandwidth: float) -> list[Row]:
+    config, limit = config_of(graph, width), int(options.memory_gb * 1e9)
+    edges, out_of_memory = data.load(config.data).num_edges, {"note": f"out of memory ({options.memory_gb:.0f} GB)"}
+    # A step in bf16 would measure torch's bf16 matrix products, which most CPUs lack.
+    others = [who for who in options.who if who != "gtscale" and (work, who) != ("step", "gtscale-bf16")]
+    found: dict[str, Row] = {"gtscale": out_of_memory}
+    with suppress(MemoryError), ExitStack() as stack:
+        ours = Contestant(stack, work, "gtscale", config, limit)
+        ours.take_turn()
+        for who in others:
+            found[who] = out_of_memory
+            with suppress(MemoryError), ExitStack() as its_stack:
+                other = Contestant(its_stack, work, who, config, limit)
+                if (difference := other.difference(ours)) > (5e-2 if who == "gtscale-bf16" else 1e-3):
+                    raise SystemExit(f"{who} differs from gtscale by {difference:.3g} in {work} on {graph}")
+                ratios = [other.take_turn() / ours.take_turn() for _ in range(options.rounds)]
+                found[who] = other.figures() | {"time / ours": statistics.median(ratios), "difference": difference}
+        found["gtscale"] = ours.figures()
+    for who, row in found.items():
+        if work == "attention" and who in OURS and "ms" in row:
             gathered = edges * (6 * width * (2 if who == "gtscale-bf16" else 4) + 8 * HEADS)
-            row["share of bandwidth"] = gathered / median / bandwidth
-        yield row
+            row["share of bandwidth"] = gathered / (row["ms"] / 1e3) / bandwidth
+    return [dict(zip(KEY, (work, graph, width, who), strict=True)) | row for who, row in found.items()]
 
 
-def earlier_rows(path: Path) -> list[dict[str, Any]]:
+def earlier_rows(path: Path) -> list[Row]:
     def parse(name: str, text: str) -> Any:
         return text if name in ("work", "graph", "who", "note") else int(text) if name == "width" else float(text)
 
@@ -101,7 +124,7 @@ def earlier_rows(path: Path) -> list[dict[str, Any]]:
         return [{name: parse(name, text) for name, text in row.items() if text} for row in csv.DictReader(file)]
 
 
-def plot(rows: list[dict[str, Any]], path: Path) -> None:
+def plot(rows: list[Row], path: Path) -> None:
     works = list(dict.fromkeys(row["work"] for row in rows))
     canvas, axes = figure(1, 2 * len(works), (12, 2.8))
     for panel, (work, value) in zip(axes, product(works, ("ms", "extra MB")), strict=True):
@@ -121,12 +144,13 @@ def main() -> None:
     ]:
         parser.add_argument(name, nargs="+", choices=choices, default=default or choices)
     parser.add_argument("--widths", nargs="+", type=int, default=[64, 128, 256])
-    parser.add_argument("--seconds", type=float, default=1.5, help="repeat a case this long, and 3 times at least")
+    parser.add_argument("--rounds", type=int, default=5, help="turns of each peer, each followed by one of ours")
     parser.add_argument("--memory-gb", type=float, default=0.75 * memory, help="a case may not use more")
     parser.add_argument("--out", type=Path, default=Path("results/compare.csv"))
     parser.add_argument("--resume", action="store_true")
     options = parser.parse_args()
 
+    multiprocessing.set_forkserver_preload(["experiments.compare_case", "torch._dynamo", "torch_geometric.nn"])
     bandwidth = read_bandwidth()
     print(f"{processor()}, {torch.get_num_threads()} threads, streaming reads at {bandwidth / 1e9:.1f} GB/s")
     rows = earlier_rows(options.out) if options.resume and options.out.exists() else []
@@ -134,15 +158,16 @@ def main() -> None:
     try:
         for case in product(options.work, options.graphs, options.widths):
             if case not in done:
-                rows += list(contest(case[0], case[1], case[2], options, bandwidth))
+                rows += contest(case[0], case[1], case[2], options, bandwidth)
     finally:
         if rows:
             report(rows, options.out)
             plot(rows, options.out.with_suffix(".png"))
     ratios = {tuple(row[name] for name in KEY): row.get("time / ours") for row in rows}
-    headline = [ratio for graph in HEADLINE_GRAPHS if (ratio := ratios.get(("attention", graph, 128, "dgl")))]
-    if len(headline) == len(HEADLINE_GRAPHS):
-        print(f"attention, width 128, DGL / ours: geometric mean {statistics.geometric_mean(headline):.1f}")
+    for peer in ("dgl", "dgl-stock"):
+        headline = [ratio for graph in HEADLINE_GRAPHS if (ratio := ratios.get(("attention", graph, 128, peer)))]
+        if len(headline) == len(HEADLINE_GRAPHS):
+            print(f"attention, width 128, {peer} / ours: geometric mean {statistics.geometric_mean(headline):.1f}")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import ctypes
 import resource
 from collections.abc import Callable
-from contextlib import nullcontext
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 
 import gtscale
 from experiments import peers
-from experiments.harness import Timing, measure
+from experiments.harness import repeat
 from gtscale import data
 from gtscale.config import Config
 from gtscale.kernels.cpu import CpuBackend
@@ -30,29 +29,33 @@ OURS = ("gtscale", "gtscale-bf16", "gtscale-avx2")
 Work = Callable[[], list[Tensor]]
 
 
-class Result(NamedTuple):
-    timing: Timing
-    extra_bytes: int  # the peak above what is resident between repeats
-    samples: list[Any]
+class Turn(NamedTuple):
+    seconds: list[float]  # of each repeat
+    extra_bytes: int  # the peak so far, above what is resident between repeats
 
 
-def run(kind: str, who: str, config: Config, memory_limit: int, seconds: float) -> Result | None:
-    """None when it runs out of memory."""
+_case: tuple[Work, PeakMemory]  # this process's
+
+
+def start(kind: str, who: str, config: Config, memory_limit: int) -> list[Any]:
+    """Runs the work once to warm up, and returns samples of its results."""
+    global _case
     resource.setrlimit(resource.RLIMIT_DATA, (memory_limit, memory_limit))
-    dataset = data.load(config.data)
-    try:
-        with use_backend(CpuBackend("avx2")) if who == "gtscale-avx2" else nullcontext():
-            work = (_attention if kind == "attention" else _step)(who, config, dataset)
-            samples = [x.flatten()[:: x.numel() // 4096 + 1].float().numpy().copy() for x in work()]
-            ctypes.CDLL(None).malloc_trim(0)  # What the warm-up left in glibc's heap would hide part of the peak.
-            memory = PeakMemory(CPU)
-            memory.restart()
-            timing = measure(work, seconds)
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or "allocate" in str(error) or "bad_alloc" in str(error):
-            return None
-        raise
-    return Result(timing, memory.bytes(), samples)
+    work = (_attention if kind == "attention" else _step)(who, config, data.load(config.data))
+    if who == "gtscale-avx2":
+        work = use_backend(CpuBackend("avx2"))(work)
+    samples = [x.flatten()[:: x.numel() // 4096 + 1].float().numpy().copy() for x in work()]
+    ctypes.CDLL(None).malloc_trim(0)  # What the warm-up left in glibc's heap would hide part of the peak.
+    _case = work, PeakMemory(CPU)
+    _case[1].restart()
+    work()  # The buffers that were just given back are touched again.
+    return samples
+
+
+def turn(seconds: float) -> Turn:
+    """Repeats the work for about this long, and once at least."""
+    work, memory = _case
+    return Turn(repeat(work, seconds, at_least=1), memory.bytes())
 
 
 def _edge_index(dataset: data.Dataset) -> Tensor:

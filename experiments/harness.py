@@ -26,15 +26,23 @@ class Timing(NamedTuple):
     least: float
     most: float
 
+    @classmethod
+    def of(cls, times: Sequence[float]) -> "Timing":
+        return cls(statistics.median(times), min(times), max(times))
+
 
 def measure(work: Callable[[], object], seconds: float = 1.0, at_least: int = 3) -> Timing:
-    """Repeats `work`, which the caller has warmed up, for about `seconds`."""
+    return Timing.of(repeat(work, seconds, at_least))
+
+
+def repeat(work: Callable[[], object], seconds: float, at_least: int) -> list[float]:
+    """The times of `work`, which the caller has warmed up, over about `seconds`."""
     times: list[float] = []
     while len(times) < at_least or sum(times) < seconds:
         started = time.perf_counter()
         work()
         times.append(time.perf_counter() - started)
-    return Timing(statistics.median(times), min(times), max(times))
+    return times
 
 
 def data_folder() -> Path:
