@@ -52,10 +52,7 @@ def plot(rows: Sequence[harness.Row], path: Path) -> None:
         for case in dict.fromkeys((row["graph"], row["type"]) for row in rows):
             own = [row for row in rows if (row["graph"], row["type"], row["setting"]) == (*case, name)]
             axes.plot(
-                [str(row["value"]) for row in own],
-                [row["of default"] for row in own],
-                "o-",
-                label=" ".join(case),
+                [str(row["value"]) for row in own], [row["of default"] for row in own], "o-", label=" ".join(case)
             )
         axes.axhline(1, color="grey", linewidth=0.5)
         axes.set(xlabel=name, ylabel="time over the default's")

@@ -93,12 +93,7 @@ def run(step: Step, deadline: float, folder: Path) -> dict[str, Any]:
     lines = log.read_text(errors="replace").strip().splitlines() or [""]
     if result in ("FAILED", "TIMED OUT"):
         print(f"--- {step.name}: the end of {log}", *lines[-25:], sep="\n", flush=True)
-    return {
-        "step": step.name,
-        "result": result,
-        "seconds": time.monotonic() - started,
-        "last line": lines[-1][:90],
-    }
+    return {"step": step.name, "result": result, "seconds": time.monotonic() - started, "last line": lines[-1][:90]}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -49,10 +49,7 @@ def generate(folder: Path, edges: int) -> None:
     with pyarrow.csv.CSVWriter(folder / "edges.csv", schema, write_options=options) as writer:
         for start in range(0, edges, _BLOCK):
             size = min(_BLOCK, edges - start)
-            sources, targets = (
-                random.integers(nodes, size=size),
-                (nodes * random.random(size) ** 2).astype(int),
-            )
+            sources, targets = (random.integers(nodes, size=size), (nodes * random.random(size) ** 2).astype(int))
             writer.write(pa.table([ids.take(sources), by_rank.take(targets)], schema=schema))
 
 
@@ -69,11 +66,7 @@ def timed_load(overrides: list[str], edges: int) -> tuple[float, int]:
 def measure(folder: Path, edges: int, node_table: bool, undirected: bool) -> dict[str, float]:
     overrides = [f"data.edges.path={folder}/edges.csv", f"data.undirected={undirected}"]
     if node_table:
-        overrides += [
-            f"data.nodes.path={folder}/nodes.csv",
-            "data.nodes.label=status",
-            "data.nodes.features=f*",
-        ]
+        overrides += [f"data.nodes.path={folder}/nodes.csv", "data.nodes.label=status", "data.nodes.features=f*"]
     with tempfile.TemporaryDirectory(dir=folder) as store:
         seconds, peak = timed_load([*overrides, f"data.store={store}"], edges)
         reopen, _ = timed_load([*overrides, f"data.store={store}"], edges)

@@ -22,15 +22,7 @@ from gtscale.agp.workload import workload_of
 
 WIDTHS, LINKS = (64, 128), ("loopback", "slow")
 # The most ranks on the slow link. A generated graph is nodes x degree x skew.
-GRAPHS = {
-    "cora": 4,
-    "minesweeper": 2,
-    "twitch-de": 2,
-    "tolokers": 4,
-    "3000x500": 4,
-    "30000x16x0.6": 2,
-    "mesh-wing": 2,
-}
+GRAPHS = {"cora": 4, "minesweeper": 2, "twitch-de": 2, "tolokers": 4, "3000x500": 4, "30000x16x0.6": 2, "mesh-wing": 2}
 REGRET = 0.05  # by which the chosen plan may be slower than another
 LEAST_SPREAD = 0.08  # of the ratio of two steps; a few rounds may happen to agree better than this machine allows
 

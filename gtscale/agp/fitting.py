@@ -40,10 +40,7 @@ def _fewest_ranks(workload: Workload, hardware: Hardware, least: int, most_bytes
     workload = replace(
         workload, config=config.model_copy(update={"parallel": ParallelConfig(wire=config.parallel.wire)})
     )
-    for ranks in [
-        least,
-        *(count for count in rank_counts(MAX_RANKS, hardware.ranks_per_host) if count > least),
-    ]:
+    for ranks in [least, *(count for count in rank_counts(MAX_RANKS, hardware.ranks_per_host) if count > least)]:
         found = []
         for layout in layouts(workload, ranks):
             shards = random_shards(workload, layout)

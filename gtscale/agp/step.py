@@ -34,10 +34,7 @@ class _Layer(NamedTuple):
 class _Step:
     def __init__(self, workload: Workload, cluster: Cluster, plan: Plan, shards: Shards, scale: float) -> None:
         self.workload, self.cluster, self.plan, self.shards = workload, cluster, plan, shards
-        self.network, self.traffic = (
-            Network(cluster),
-            Traffic(workload, plan, shards, cluster.hardware.device),
-        )
+        self.network, self.traffic = (Network(cluster), Traffic(workload, plan, shards, cluster.hardware.device))
         self.sparse_scale, self.dense_scale = scale * _crowding(cluster, plan.ranks)
         self.overhead = scale * _overhead(cluster, plan) / self.dense_scale  # It was timed in the crowd.
         self.clock, self.sparse, self.dense = np.zeros((3, plan.ranks))

@@ -91,11 +91,7 @@ def plan(
 
 
 def _workload(
-    job: list[str] | None,
-    nodes: str | None,
-    edges: str | None,
-    features: int | None,
-    outputs: int | None,
+    job: list[str] | None, nodes: str | None, edges: str | None, features: int | None, outputs: int | None
 ) -> "Workload":
     from gtscale.agp.units import parse_count
     from gtscale.agp.workload import USUAL_FEATURES, USUAL_OUTPUTS, sized_workload, workload_of

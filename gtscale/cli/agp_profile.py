@@ -26,8 +26,7 @@ def profile(
     out: Out = Path("cluster.json"),
     quick: Annotated[bool, typer.Option("--quick", help="Fewer and smaller samples.")] = False,
     hidden: Annotated[
-        list[int] | None,
-        typer.Option(help="A width to time; repeat it for several.", min=1, show_default=False),
+        list[int] | None, typer.Option(help="A width to time; repeat it for several.", min=1, show_default=False)
     ] = None,
     compute: ComputeFrom = None,
 ) -> None:

@@ -9,8 +9,7 @@ import typer
 def predict(
     run: Annotated[Path, typer.Argument(help="The folder of a training run.", show_default=False)],
     overrides: Annotated[
-        list[str] | None,
-        typer.Argument(help="Changes to its config, such as train.device=cpu.", show_default=False),
+        list[str] | None, typer.Argument(help="Changes to its config, such as train.device=cpu.", show_default=False)
     ] = None,
     out: Annotated[
         Path | None, typer.Option(help="A .csv or .parquet file.", show_default="RUN/predictions.csv")

@@ -63,11 +63,7 @@ NAMED_SETS = (
     _ogb("ogbn-products", "products.zip", GraphSize(2_449_029, 123_718_280, 100, 0, 47), "multiclass", True),
     _ogb("ogbn-proteins", "proteins.zip", GraphSize(132_534, 79_122_504, 8, 8, 112), "multilabel", True),
     _ogb(
-        "ogbn-papers100M",
-        "papers100M-bin.zip",
-        GraphSize(111_059_956, 1_615_685_872, 128, 0, 172),
-        "multiclass",
-        False,
+        "ogbn-papers100M", "papers100M-bin.zip", GraphSize(111_059_956, 1_615_685_872, 128, 0, 172), "multiclass", False
     ),
     NamedSet(  # Its file already holds both directions.
         "reddit",

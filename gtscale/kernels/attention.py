@@ -160,14 +160,7 @@ def _backward(ctx: Any, d_out: Tensor | None, d_edge_out: Tensor | None, *_: Any
         d_out, d_edge_out, out, edge_out, lse, problem.k.dtype, want_edge_attr, *problem
     )
     dk, dv = side_by_side(dkv, [problem.k.shape[1:], problem.v.shape[1:]])
-    grads = (
-        dq,
-        dk,
-        dv,
-        None if edge_out is None else d_edge_query,
-        None,
-        d_edge_attr if want_edge_attr else None,
-    )
+    grads = (dq, dk, dv, None if edge_out is None else d_edge_query, None, d_edge_attr if want_edge_attr else None)
     return grads + (None,) * (len(problem) - len(grads))
 
 

@@ -9,12 +9,7 @@ from torch import Tensor
 
 from gtscale.errors import UserError
 from gtscale.kernels import hashing
-from gtscale.kernels.backend import (
-    AttentionGradients,
-    AttentionInputs,
-    AttentionOutputs,
-    Noise,
-)
+from gtscale.kernels.backend import AttentionGradients, AttentionInputs, AttentionOutputs, Noise
 from gtscale.kernels.csr import Csr
 from gtscale.kernels.pages import prefer_huge_pages
 

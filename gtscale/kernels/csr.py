@@ -65,10 +65,7 @@ class Csr:
 
         def build() -> Csr:
             offsets, rows, edge_ids = group_edges(
-                self.indices,
-                self.num_columns,
-                self.rows_of,
-                (self.ids_of if with_edge_ids else None),
+                self.indices, self.num_columns, self.rows_of, (self.ids_of if with_edge_ids else None)
             )
             return Csr(offsets, rows, edge_ids, self.num_rows)
 
@@ -89,10 +86,7 @@ def compress(sources: Tensor, targets: Tensor, num_rows: int, num_columns: int) 
 
 
 def group_edges(
-    keys: Tensor,
-    num_keys: int,
-    indices_of: Callable[[int, int], Tensor],
-    ids_of: Callable[[int, int], Tensor] | None,
+    keys: Tensor, num_keys: int, indices_of: Callable[[int, int], Tensor], ids_of: Callable[[int, int], Tensor] | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """A stable counting sort by `keys`, in chunks, so that it needs little memory beside its result."""
     edges = keys.shape[0]

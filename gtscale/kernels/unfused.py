@@ -21,12 +21,7 @@ def _empty_scores(
 
 @torch.library.custom_op("gtscale::sddmm", mutates_args=())
 def sddmm(
-    rows: Tensor,
-    columns: Tensor,
-    dtype: torch.dtype,
-    offsets: Tensor,
-    indices: Tensor,
-    edge_ids: Tensor | None,
+    rows: Tensor, columns: Tensor, dtype: torch.dtype, offsets: Tensor, indices: Tensor, edge_ids: Tensor | None
 ) -> Tensor:
     out = _empty_scores(rows, columns, dtype, offsets, indices)
     with sparse_kernels(rows) as backend:

@@ -73,14 +73,7 @@ class GraphModel(nn.Module):
         def convolution() -> nn.Module:
             if conv in READS_EDGE_FEATURES:
                 kind = TransformerConv if conv == "transformer" else GATConv
-                return kind(
-                    hidden,
-                    hidden // heads,
-                    heads,
-                    dropout=attention_dropout,
-                    edge_dim=edge_dim,
-                    kernel=kernel,
-                )
+                return kind(hidden, hidden // heads, heads, dropout=attention_dropout, edge_dim=edge_dim, kernel=kernel)
             if conv == "agnn":
                 return AGNNConv(kernel=kernel)
             return GCNConv(hidden, hidden) if conv == "gcn" else SAGEConv(hidden, hidden)

@@ -75,8 +75,7 @@ class Collectives:
     def all_to_all(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Pending:
         out = x.new_empty(sum(receive), *x.shape[1:])
         return self._start(
-            out,
-            lambda: [dist.all_to_all_single(out, x, list(receive), list(send), self.group, async_op=True)],
+            out, lambda: [dist.all_to_all_single(out, x, list(receive), list(send), self.group, async_op=True)]
         )
 
     def _start(self, result: Tensor, launch: Callable[[], list[Any]]) -> Pending:

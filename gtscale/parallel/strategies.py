@@ -121,11 +121,7 @@ def make_shard(
 
 
 def _all_gather(
-    columns: NDArray[np.int32],
-    partition: Partition,
-    layout: Layout,
-    collectives: Collectives,
-    _: torch.device,
+    columns: NDArray[np.int32], partition: Partition, layout: Layout, collectives: Collectives, _: torch.device
 ) -> tuple[Exchange, int]:
     *starts, length = collectives.gathered_starts(partition.counts)
     shifts = np.array(starts) - partition.bounds[:-1]
@@ -134,11 +130,7 @@ def _all_gather(
 
 
 def _halo(
-    columns: NDArray[np.int32],
-    partition: Partition,
-    layout: Layout,
-    collectives: Collectives,
-    device: torch.device,
+    columns: NDArray[np.int32], partition: Partition, layout: Layout, collectives: Collectives, device: torch.device
 ) -> tuple[Exchange, int]:
     read = np.zeros(partition.bounds[-1], bool)
     read[columns] = True

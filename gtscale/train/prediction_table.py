@@ -87,11 +87,7 @@ def _results(dataset: Dataset, scores: Tensor) -> dict[str, Any]:
         scores = torch.cat([1 - scores, scores], 1) if dataset.task == "binary" else scores
         names, entropy = dataset.classes, torch.special.entr(scores)
         prediction = _as_given(names).take(scores.argmax(1).numpy())
-    return {
-        "prediction": prediction,
-        **_named("score", names, scores),
-        "entropy": entropy.sum(1).float().numpy(),
-    }
+    return {"prediction": prediction, **_named("score", names, scores), "entropy": entropy.sum(1).float().numpy()}
 
 
 def _as_given(classes: list[str]) -> pa.Array:

@@ -19,13 +19,7 @@ def measure_curves(team: Team, hosts: int, work: Callable[[], object] | None, mo
     """`work` is what a transfer is hidden behind, to see how much of it can be. None leaves that unmeasured."""
     ranks = team.collectives.size
     curves = [
-        _curve(
-            team,
-            kind,
-            ranks,
-            hosts,
-            min(most_bytes, _LARGEST_GRADIENT) if kind == "all_reduce" else most_bytes,
-        )
+        _curve(team, kind, ranks, hosts, min(most_bytes, _LARGEST_GRADIENT) if kind == "all_reduce" else most_bytes)
         for kind in COLLECTIVES
     ]
     if work is None:

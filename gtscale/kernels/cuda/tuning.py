@@ -28,12 +28,7 @@ class Tuning:
     in_flight: int | None = None  # The neighbours that a lane loads before it uses the first.
 
     def __post_init__(self) -> None:
-        limits = {
-            "short_degree": (0, 2**20),
-            "hub_degree": (1, 2**20),
-            "pass_heads": (1, 2**20),
-            "in_flight": (1, 16),
-        }
+        limits = {"short_degree": (0, 2**20), "hub_degree": (1, 2**20), "pass_heads": (1, 2**20), "in_flight": (1, 16)}
         for name, (low, high) in limits.items():
             value = getattr(self, name)
             if value is not None and not low <= value <= high:
