@@ -38,9 +38,10 @@ def train(config: Config, job: Job) -> dict[str, Any]:
         folder = stack.enter_context(closing(RunFolder(output, display.warn))) if job.leads else None
         start = resume.starting_point(config, described, folder, job)
         if resume.is_finished(start.state, config):
+            # Another patience has another default folder.
+            change = "epochs" if start.state.epoch == config.train.epochs else f"patience and set output={output}"
             display.say(
-                f"{output} already finished at epoch {start.state.epoch}: raise "
-                f"train.{'epochs' if start.state.epoch == config.train.epochs else 'patience'} to go on, "
+                f"{output} already finished at epoch {start.state.epoch}: raise train.{change} to go on, "
                 "or set output=FOLDER for a new run"
             )
             if folder is not None:
