@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from experiments.harness import write_csv
 from experiments.links import Host
-from experiments.planned_runs import Costs, apart, graph_config, job_of, pace, started
+from experiments.planned_runs import Costs, apart, graph_config, job_of, median_of, pace, started
 from gtscale.agp.cluster import read_profile
 from gtscale.agp.outcome import search
 from gtscale.agp.plan import Plan
@@ -85,10 +85,10 @@ def _planner(folder: Path, case: Case) -> Planner:
 def visit(sweep: int, case: Case, plans: list[str], timed: Timed, hosts: Sequence[Host], seconds: float) -> None:
     """Starts the plans afresh and adds a step of each to `timed`, then races the chosen one for `seconds` at most.
 
-    A plan that mostly waits for the link hardly varies, so two sweeps are enough for it.
+    A long step that mostly waits for the link hardly varies, so two sweeps are enough for it.
     """
     chosen, now = plans[0], apart(pace)
-    due = [plan for plan in plans if sweep <= 2 or plan in (chosen, *rivals(timed, chosen)) or _computes(timed[plan])]
+    due = [plan for plan in plans if sweep <= 2 or plan in (chosen, *rivals(timed, chosen)) or _varies(timed[plan])]
     jobs = [job_of(case.graph, plan, f"model.hidden={case.hidden}") for plan in due]
     with started(jobs, hosts if case.link == "slow" else None) as started_steps:
         steps, deadline = dict(zip(due, started_steps, strict=True)), math.inf
@@ -114,8 +114,9 @@ def lead_of(timed: Timed, plan: str, chosen: str) -> tuple[float, float]:
     return statistics.fmean(ratios), max(statistics.pstdev(ratios), LEAST_SPREAD) / math.sqrt(len(ratios))
 
 
-def _computes(steps: dict[tuple[int, int], Costs]) -> bool:
-    return sum(step["seconds"] - 2 * step["blocked_seconds"] for step in steps.values()) > 0
+def _varies(steps: dict[tuple[int, int], Costs]) -> bool:
+    usual = median_of(list(steps.values()))
+    return usual["seconds"] < max(1, 2 * (usual["seconds"] - usual["blocked_seconds"]))
 
 
 def read_steps(folder: Path, case: Case) -> Timed:

@@ -119,7 +119,7 @@ class LayerTime(Section):
 
     strategy: str
     ranks: PositiveInt
-    seconds: float = Field(ge=0)
+    seconds: float
 
 
 class FitError(Section):

@@ -20,14 +20,15 @@ from gtscale.agp.workload import Workload
 ATTAINED_BANDWIDTH = 0.8  # of a data sheet's
 _FORWARD_SHARE = np.array([[1 / 3], [2 / 3]])  # of the bytes gathered; then the backward pass's
 _SIZES: Floats = np.exp2(np.arange(10.0, 44))  # working sets, in bytes
+_AKIN = 5  # Shapes whose rows are within this factor of each other miss the cache alike.
 
 
 @dataclass(frozen=True, eq=False)
 class SparseRates:
-    """Seconds, forward and backward, at each of `_SIZES`."""
+    """Seconds, forward and backward."""
 
-    per_edge: Floats
-    per_row: Floats
+    per_edge: Floats  # [2, `_SIZES`]
+    per_row: Floats  # [2, 1]
     row_bytes: float  # that one pass gathers for an edge
     largest: float  # working set that the samples vouch for
     basis: Basis
@@ -36,7 +37,7 @@ class SparseRates:
         """`[2, blocks]`. The forward pass gathers columns; of the two backward, one does and one gathers rows."""
         of_columns, of_rows = (self._gathering(count, reuse) for count in (columns, rows))
         per_edge = np.stack([of_columns[0], (of_columns[1] + of_rows[1]) / 2])
-        return edges * per_edge + np.stack([rows, (rows + columns) / 2]) * self._at(self.per_row, rows)
+        return edges * per_edge + np.stack([rows, (rows + columns) / 2]) * self.per_row
 
     def basis_for(self, columns: Floats) -> Basis:
         return self.basis if columns.max() * self.row_bytes <= self.largest else Basis.ESTIMATED
@@ -45,11 +46,11 @@ class SparseRates:
         count = np.maximum(count, 1)[:, None]
         bounds = np.minimum(np.append(0, DISTANCES), count)
         farther = np.minimum.accumulate(np.append(1, reuse) * (1 - bounds / count), axis=1)
-        slopes = np.diff(bounds * self._at(self.per_edge, bounds)) / np.maximum(np.diff(bounds), 1e-9)
+        slopes = np.diff(bounds * self._per_edge_among(bounds)) / np.maximum(np.diff(bounds), 1e-9)
         return (-np.diff(farther) * slopes).sum(-1)
 
-    def _at(self, table: Floats, rows: Floats) -> Floats:
-        return _resample(np.maximum(rows, 1) * self.row_bytes, _SIZES, table)
+    def _per_edge_among(self, rows: Floats) -> Floats:
+        return _resample(np.maximum(rows, 1) * self.row_bytes, _SIZES, self.per_edge)
 
 
 def shape_of(workload: Workload, head_groups: int) -> SparseShape:
@@ -90,9 +91,9 @@ def edge_bytes(shape: SparseShape) -> int:
 
 def _rated(ratings: Ratings, shape: SparseShape) -> SparseRates:
     """Every read comes from memory, so a graph whose rows fit the cache runs faster than this."""
-    per_byte = _FORWARD_SHARE / (ATTAINED_BANDWIDTH * ratings.memory_bytes_per_second) * np.ones(len(_SIZES))
-    size = row_bytes(shape)
-    return SparseRates(edge_bytes(shape) * per_byte, 4.5 * size * per_byte, size, 0, Basis.ESTIMATED)
+    per_byte = _FORWARD_SHARE / (ATTAINED_BANDWIDTH * ratings.memory_bytes_per_second)
+    size, per_edge = row_bytes(shape), edge_bytes(shape) * per_byte * np.ones(len(_SIZES))
+    return SparseRates(per_edge, 4.5 * size * per_byte, size, 0, Basis.ESTIMATED)
 
 
 def _measured(samples: list[SparseSample], shape: SparseShape) -> SparseRates:
@@ -113,16 +114,36 @@ def _measured(samples: list[SparseSample], shape: SparseShape) -> SparseRates:
     shapes = sorted((other for other in ladders if unlike(other) == closest), key=edge_bytes)
     weights = shares_between([edge_bytes(other) for other in shapes], edge_bytes(shape))
 
-    tables, largest = np.zeros((4, len(_SIZES))), np.inf
+    per_edge, per_row, largest = np.zeros((2, 1)), np.zeros((2, 1)), np.inf
     for other, weight in zip(shapes, weights, strict=True):
         if weight:
-            sizes = np.array([sample.nodes * row_bytes(other) for sample in ladders[other]], float)
-            values = np.array([sample.per_edge + sample.per_row for sample in ladders[other]]).T
-            tables += weight * edge_bytes(shape) / edge_bytes(other) * _resample(_SIZES, sizes, values)
-            largest = min(largest, sizes[-1])
+            ladder, scale = ladders[other], weight * edge_bytes(shape) / edge_bytes(other)
+            per_edge += scale * np.array(ladder[0].per_edge)[:, None]
+            per_row += scale * np.median([sample.per_row for sample in ladder], axis=0)[:, None]
+            largest = min(largest, ladder[-1].nodes * row_bytes(other))
+    family = [other for other in ladders if unlike(other)[:3] == closest[:3]]
+    akin = [other for other in family if other in shapes or 1 / _AKIN < edge_bytes(other) / edge_bytes(shape) < _AKIN]
+    per_edge = per_edge + edge_bytes(shape) * _cost_of_misses([ladders[other] for other in akin])
     between = not any(closest) and edge_bytes(shapes[0]) <= edge_bytes(shape) <= edge_bytes(shapes[-1])
     basis = Basis.INTERPOLATED if between else Basis.ESTIMATED
-    return SparseRates(tables[:2], tables[2:], row_bytes(shape), largest, basis)
+    return SparseRates(per_edge, per_row, row_bytes(shape), largest, basis)
+
+
+def _cost_of_misses(ladders: list[list[SparseSample]]) -> Floats:
+    """What a byte takes at each of `_SIZES`, beyond its time in the cache.
+
+    It depends on the memory and hardly on the shape. Shapes share it because their large samples are few, and
+    their noise would otherwise decide between splitting the heads and splitting the nodes.
+    """
+    reaches = [ladder[-1].nodes * row_bytes(ladder[0].shape) for ladder in ladders]
+    total, count = np.zeros((2, len(_SIZES))), np.zeros(len(_SIZES))
+    for ladder, reach in zip(ladders, reaches, strict=True):
+        shape, times = ladder[0].shape, np.array([sample.per_edge for sample in ladder]).T
+        sizes = np.array([sample.nodes * row_bytes(shape) for sample in ladder], float)
+        covers = np.minimum(_SIZES, max(reaches)) <= reach
+        total += covers * _resample(_SIZES, sizes, times - times[:, :1]) / edge_bytes(shape)
+        count += covers
+    return total / count
 
 
 def shares_between(known: list[int], wanted: int) -> list[float]:

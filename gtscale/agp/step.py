@@ -15,6 +15,7 @@ from gtscale.agp.traffic import Traffic
 from gtscale.agp.workload import Workload
 
 HOST_TO_DEVICE = 2e10  # bytes a second from pinned memory over PCIe 4
+STRIDED_COPY = {"cpu": 2, "cuda": 1}  # over a plain pass; the CPU's is rounded from a trace of gp-a2a
 _FORWARD, _BACKWARD = 0, 1
 
 
@@ -36,7 +37,9 @@ class _Step:
         self.workload, self.cluster, self.plan, self.shards = workload, cluster, plan, shards
         self.network, self.traffic = (Network(cluster), Traffic(workload, plan, shards, cluster.hardware.device))
         self.sparse_scale, self.dense_scale = scale * _crowding(cluster, plan.ranks)
-        self.overhead = scale * _overhead(cluster, plan) / self.dense_scale  # It was timed in the crowd.
+        overhead = _overhead(cluster, plan)
+        self.spared = max(-overhead, 0.0) * workload.config.model.layers  # of the waiting
+        calls = scale * max(overhead, 0.0) / self.dense_scale  # They were timed in the crowd.
         self.clock, self.sparse, self.dense = np.zeros((3, plan.ranks))
         self.transfers = self.bytes_sent = 0.0
         self.link_basis = Basis.MEASURED
@@ -53,9 +56,7 @@ class _Step:
         def layer(on_nodes: Floats, share: Floats | float) -> _Layer:
             pieces = (shards.rows, share * shards.local + loops), (self.traffic.fetched, share * shards.remote)
             times = (rates.seconds(shards.rows, columns, edges, shards.reuse) for columns, edges in pieces)
-            return _Layer(
-                on_nodes + self.overhead / 2, *(np.repeat(seconds, plan.head_groups, axis=1) for seconds in times)
-            )
+            return _Layer(on_nodes + calls / 2, *(np.repeat(seconds, plan.head_groups, axis=1) for seconds in times))
 
         self.layers = [layer(block, 1.0)] * (workload.config.model.layers - 1) + [layer(last_block, shards.for_loss)]
         self.sparse_basis = max(rates.basis_for(np.maximum(shards.rows, self.traffic.fetched)), shards.basis)
@@ -82,7 +83,7 @@ class _Step:
 
         busiest = np.argmax(self.sparse + self.dense)
         on_edges, on_nodes = float(self.sparse[busiest]), float(self.dense[busiest])
-        waiting = max(0.0, float(self.clock.max()) - on_edges - on_nodes) if ranks > 1 else 0.0
+        waiting = max(0.0, float(self.clock.max()) - on_edges - on_nodes - self.spared) if ranks > 1 else 0.0
         if self.plan.node_groups > 1 and self.plan.strategy != "gp-ag":  # The halos' sizes count too.
             self.link_basis = max(self.link_basis, self.shards.basis)
         return StepTime(
@@ -144,7 +145,7 @@ class _Step:
         groups = self.plan.head_groups
         if groups == 1:
             return
-        self.compute(copies * tensors * self.own.stream)
+        self.compute(copies * tensors * STRIDED_COPY[self.cluster.hardware.device] * self.own.stream)
         size = tensors * self.traffic.head_bytes
         transfer = self.network.collective("all_to_all", groups, size * self.shards.nodes.max())
         self.transfers += transfer.seconds
@@ -200,5 +201,5 @@ def _overhead(cluster: Cluster, plan: Plan) -> float:
         return float(np.interp(plan.ranks, *np.transpose(samples))) if samples else 0.0
 
     if plan.strategy == "gp-2d":
-        return max(of("gp-halo") + of("gp-a2a") - of("single"), 0.0)
+        return of("gp-halo") + of("gp-a2a") - of("single")
     return of(plan.strategy)

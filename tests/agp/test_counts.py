@@ -26,6 +26,7 @@ CPU = torch.device("cpu")
         (1, "single", ""),
         (1, "single recompute=true", "model.layers=4"),
         (1, "single", "model.block=plain data.synthetic.edge_features=4"),
+        (1, "single", "data.synthetic.classes=300 data.fractions=[0.9,0.05,0.05]"),
         (2, "gp-a2a", "train.precision=bf16"),
         (2, "gp-a2a", "model.conv=gcn"),
         (3, "gp-ag", ""),

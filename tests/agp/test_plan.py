@@ -10,6 +10,7 @@ import pytest
 
 from gtscale.agp.cluster import write_profile
 from gtscale.agp.presets import PRESETS
+from gtscale.cli.job import load_job
 from gtscale.config import dump_config, load_config
 from tests.agp.conftest import SMALL, cluster_with
 
@@ -50,6 +51,18 @@ def test_every_candidate_adds_up_and_its_overrides_load(plan):
             o["step_seconds"] < c["step_seconds"] and o["gpu_hours"] <= c["gpu_hours"] for o in found["candidates"]
         )
         assert c["on_front"] != beaten
+
+
+def test_the_command_for_a_job_without_a_file_is_that_job(plan):
+    words = shlex.split(plan(*PRODUCTS)["best"]["command"])
+    config = load_job(words[words.index("train") + 1 :])
+    assert (config.data.name, config.parallel.cluster) == ("ogbn-products", "a100-nvlink")
+
+
+def test_a_profile_of_version_1_gives_the_same_plan(plan, tmp_path):
+    old = PRESETS["a100-nvlink"].model_dump(exclude={"overheads"}) | {"format_version": 1}
+    (tmp_path / "old.json").write_text(json.dumps(old))
+    assert plan(PRODUCTS[0], "--cluster=old.json")["best"]["step_seconds"] == plan(*PRODUCTS)["best"]["step_seconds"]
 
 
 def test_a_small_graph_gets_one_gpu(plan):

@@ -7,11 +7,12 @@ import pytest
 
 from gtscale.agp import dense, sketch
 from gtscale.agp.basis import Basis
-from gtscale.agp.cluster import Compute, Crowding, DenseSample, DenseShape, SparseSample, SparseShape
+from gtscale.agp.cluster import Compute, Crowding, DenseSample, DenseShape, LayerTime, SparseSample, SparseShape
+from gtscale.agp.measure import rehearsal
 from gtscale.agp.plan import Plan
 from gtscale.agp.search import Planner
 from gtscale.agp.shards import random_shards
-from gtscale.agp.sparse import sparse_rates
+from gtscale.agp.sparse import edge_bytes, sparse_rates
 from gtscale.agp.step import step_time
 from gtscale.agp.workload import sized_workload
 from gtscale.config import load_config
@@ -78,6 +79,38 @@ def test_ranks_that_share_cores_are_slower():
     crowded = free.model_copy(update={"crowding": crowding})
     times = [Planner(WORKLOAD, cluster).predict(plan_of(4, "gp-a2a")).seconds for cluster in (free, crowded)]
     assert times[1] == pytest.approx(2 * times[0])
+
+
+@pytest.mark.parametrize(
+    ("ranks", "strategy", "seconds"), [(1, "single", 1), (2, "gp-halo", 2), (3, "gp-halo", 3), (4, "gp-2d", 4 + 6 - 1)]
+)
+def test_every_layer_pays_its_strategys_overhead(ranks, strategy, seconds):
+    timed = [("single", 1, 1), ("gp-halo", 2, 2), ("gp-halo", 4, 4), ("gp-a2a", 4, 6), ("gp-ag", 2, 100)]
+    overheads = [LayerTime(strategy=name, ranks=count, seconds=time) for name, count, time in timed]
+    bare, plan = cluster_with(RATE, 4), plan_of(ranks, strategy, head_groups=2)
+    before, after = (
+        Planner(WORKLOAD, c).predict(plan) for c in (bare, bare.model_copy(update={"overheads": overheads}))
+    )
+    assert after.seconds - before.seconds == pytest.approx(3 * seconds)
+
+
+def test_a_rehearsal_is_predicted_as_it_was_timed():
+    bare, timed = cluster_with(RATE), LayerTime(strategy="gp-a2a", ranks=2, seconds=1)
+    cluster = bare.model_copy(update={"overheads": rehearsal.unexplained([timed], bare)})
+    assert cluster.overheads[0].seconds < 0.99
+    assert Planner(rehearsal._workload(), cluster).predict(plan_of(2, "gp-a2a")).seconds == pytest.approx(3)
+
+
+def test_shapes_of_like_width_share_the_cost_of_a_miss():
+    def ladder(heads, *times):  # At equal working sets, a byte of either shape takes 1 in the cache.
+        shape = SHAPE.model_copy(update={"heads": heads})
+        return [
+            SparseSample(shape=shape, nodes=2**power // heads, per_edge=[time * edge_bytes(shape)] * 2, per_row=(1, 1))
+            for power, time in zip((13, 18), times, strict=True)
+        ]
+
+    compute = COMPUTE.model_copy(update={"sparse": ladder(8, 1, 5) + ladder(4, 1, 3) + ladder(1, 1, 100)})
+    assert sparse_rates(compute, SHAPE).per_edge[0, [0, -1]] / edge_bytes(SHAPE) == pytest.approx([1, 4])
 
 
 def test_a_random_graph_takes_what_the_samples_took_and_a_local_one_less():

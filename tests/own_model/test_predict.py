@@ -16,7 +16,7 @@ from gtscale.config import dump_config, load_config
 from gtscale.errors import UserError
 from gtscale.train import loop, predict, prediction_table
 from tests.own_model.conftest import on_jobs
-from tests.ranks import launch
+from tests.ranks import launch_forked
 
 IDS = ["007", "7", "NA", "1e3", 'a,"b"', "zoë", *(f"user{n}" for n in range(54))]
 KINDS = np.array(["01", "cat, wild", "None"])
@@ -120,7 +120,7 @@ def test_many_ranks_write_what_one_does(train, strategy, monkeypatch):
 
 def test_a_run_of_one_rank_predicts_under_torchrun(train):
     run = train("kind", "parallel.strategy=single", epochs=2)
-    done = launch("-m", "gtscale", "predict", run, "--out", run / "two.parquet", ranks=2)
+    done = launch_forked("-m", "gtscale", "predict", run, "--out", run / "two.parquet", ranks=2)
     assert done.returncode == 0 and done.stdout.count("wrote 60 predictions") == 1, done.stderr
     pd.testing.assert_frame_equal(pd.read_parquet(run / "two.parquet"), table(run), atol=1e-5)
 

@@ -59,7 +59,7 @@ def take_profile(
             if group is not None and not team.any_gpu:
                 rehearsed += rehearse(group)
             team.slowest([0])
-        on_edges += [sample for shape in attentions for sample in bench.sparse_ladder(shape, None if whole else 4)]
+        on_edges += [sample for shape in attentions for sample in bench.sparse_ladder(shape, None if whole else 3)]
 
     sources = [f"collectives: measured by `agp profile` with torch {torch.__version__}"] * bool(curves)
     if compute_from is None:

@@ -46,12 +46,14 @@ def rehearse(team: Team) -> Iterator[LayerTime]:
 
 
 def unexplained(rehearsed: Sequence[LayerTime], cluster: Cluster) -> list[LayerTime]:
-    """What is left of each time after the prediction from `cluster`."""
+    """What is left of each time after the prediction from `cluster`. It is negative where transfers cost less in a
+    step than one after another, as on a link that allows bursts.
+    """
     workload, found = _workload(), []
     for sample in rehearsed:
         plan = _plan(sample.strategy, sample.ranks)
         predicted = step_time(workload, cluster, plan, random_shards(workload, plan)).seconds / _LAYERS
-        found.append(sample.model_copy(update={"seconds": max(sample.seconds - predicted, 0.0)}))
+        found.append(sample.model_copy(update={"seconds": sample.seconds - predicted}))
     return found
 
 

@@ -39,8 +39,7 @@ class Workbench:
         """At each size, a sparse graph and a dense one tell an edge's time from a row's."""
         team = self._team
         most = min(self._scale * _LARGEST_WORKING_SET, team.memory_bytes // 8) // row_bytes(shape)
-        nearest = min(256 * self._scale, self._most_nodes)  # Its rows stay in a core's own cache.
-        for nodes in sorted({nearest, *self._rungs(2048 * self._scale, 2, most)})[:rungs]:
+        for nodes in self._rungs(2048 * self._scale, 2, most)[:rungs]:
             degree = min(max(self._scale * team.effort.edges // nodes, 16), 128)
             low, high = (team.repeat(self.attention(shape, nodes, d)) for d in (_LOW_DEGREE, degree))
             extra_edges = nodes * (degree - _LOW_DEGREE)
