@@ -61,13 +61,11 @@ def slowdown(folder: Path, measured: Iterable[Timed]) -> float:
 
 
 def compared(case: Case, predicted: dict[str, Row], timed: Timed) -> list[Row]:
-    """A plan's time is the mean of its sweeps' medians, since sweeps have unequal numbers of steps."""
+    """A plan's time is the median of its sweeps' medians, since sweeps have unequal numbers of steps."""
     rows = []
     for plan, steps in timed.items():
         sweeps = [median_of([steps[key] for key in steps if key[0] == sweep]) for sweep in {key[0] for key in steps}]
-        times = {key: statistics.fmean(sweep[key] for sweep in sweeps) for key in sweeps[0] if "seconds" in key}
-        row: Row = {**case._asdict(), "plan": plan, **predicted[plan], **times}
-        row |= {"peak_bytes": median_of(sweeps)["peak_bytes"], "steps": len(steps)}
+        row: Row = {**case._asdict(), "plan": plan, **predicted[plan], **median_of(sweeps), "steps": len(steps)}
         row["time_error"] = row["predicted"] / row["seconds"] - 1
         row["time_error_at_pace"] = row["predicted_at_pace"] / row["seconds"] - 1
         row["memory_error"] = row["predicted_bytes"] / row["peak_bytes"] - 1

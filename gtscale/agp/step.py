@@ -200,6 +200,6 @@ def _overhead(cluster: Cluster, plan: Plan) -> float:
         samples = sorted((found.ranks, found.seconds) for found in cluster.overheads if found.strategy == strategy)
         return float(np.interp(plan.ranks, *np.transpose(samples))) if samples else 0.0
 
-    if plan.strategy == "gp-2d":
-        return of("gp-halo") + of("gp-a2a") - of("single")
+    if plan.strategy == "gp-2d":  # It makes the calls of both. What their transfers spared does not carry over.
+        return max(of("gp-halo"), 0.0) + max(of("gp-a2a") - of("single"), 0.0)
     return of(plan.strategy)
