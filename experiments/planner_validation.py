@@ -11,6 +11,7 @@ import argparse
 import math
 import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import product
 from pathlib import Path
@@ -53,11 +54,14 @@ def run(folder: Path, sweeps: int, race_seconds: float) -> None:
                 write_steps(folder, case, timed)
 
 
-def slowdown(folder: Path, measured: Iterable[Timed]) -> float:
-    """How much longer the same fixed work took between the runs than during the profile."""
+def drift(folder: Path, measured: Iterable[Timed]) -> list[Row]:
+    """In each sweep, the time of some fixed work over its time in the profile."""
     (then,) = (sample for sample in read_profile(folder / "loopback.json").crowding if sample.ranks == 1)
-    paces = {step["pace"] for timed in measured for steps in timed.values() for step in steps.values()}
-    return statistics.fmean(paces) / (then.sparse + then.dense)
+    paces = defaultdict(set)
+    for steps in (steps for timed in measured for steps in timed.values()):
+        for (sweep, _), costs in steps.items():
+            paces[sweep].add(costs["pace"] / (then.sparse + then.dense))
+    return [{"sweep": sweep, "slowdown": statistics.median(paces[sweep])} for sweep in sorted(paces)]
 
 
 def compared(case: Case, predicted: dict[str, Row], timed: Timed) -> list[Row]:
@@ -67,7 +71,6 @@ def compared(case: Case, predicted: dict[str, Row], timed: Timed) -> list[Row]:
         sweeps = [median_of([steps[key] for key in steps if key[0] == sweep]) for sweep in {key[0] for key in steps}]
         row: Row = {**case._asdict(), "plan": plan, **predicted[plan], **median_of(sweeps), "steps": len(steps)}
         row["time_error"] = row["predicted"] / row["seconds"] - 1
-        row["time_error_at_pace"] = row["predicted_at_pace"] / row["seconds"] - 1
         row["memory_error"] = row["predicted_bytes"] / row["peak_bytes"] - 1
         rows.append(row)
     return rows
@@ -81,16 +84,14 @@ def choice(case: Case, chosen: str, timed: Timed) -> Row:
     return case._asdict() | {"chosen": chosen, "fastest": fastest, "regret": regret, "in doubt": in_doubt}
 
 
-def targets(rows: list[Row], picks: list[Row], slower: float) -> list[Row]:
-    errors, paced = ([abs(row[key]) for row in rows] for key in ("time_error", "time_error_at_pace"))
+def targets(rows: list[Row], picks: list[Row]) -> list[Row]:
+    errors = [abs(row["time_error"]) for row in rows]
     large = [abs(row["memory_error"]) for row in rows if row["peak_bytes"] > LARGE_BYTES]
     figures = [
         (f"time error, median of {len(errors)}", statistics.median(errors), 0.10),
         ("time error, worst", max(errors), 0.25),
         (f"chosen plan above the fastest, worst of {len(picks)}", max(pick["regret"] for pick in picks), REGRET),
         (f"memory error, worst of {len(large)} above 500 MB", max(large), 0.15),
-        (f"median time error, allowing for the machine's drift of {slower - 1:+.1%}", statistics.median(paced), 0.10),
-        ("worst time error, allowing for it", max(paced), 0.25),
     ]
     return [
         {"figure": name, "value": f"{x:.1%}", "target": f"{most:.0%}", "met": x <= most} for name, x, most in figures
@@ -132,12 +133,16 @@ def main() -> None:
     folder.mkdir(parents=True, exist_ok=True)
     run(folder, options.sweeps, options.race_seconds)
 
-    measured = {case: read_steps(folder, case) for case in CASES}
-    rows, picks, slower = [], [], slowdown(folder, measured.values())
-    for case, timed in measured.items():
-        rows += compared(case, predictions(folder, case, slower), timed)
-        picks.append(choice(case, plans_of(folder, case)[0], timed))
-    for name, table in (("cases", rows), ("choices", picks), ("targets", targets(rows, picks, slower))):
+    measured = {case: read_steps(folder, case, options.sweeps) for case in CASES}
+    rows = [row for case, timed in measured.items() for row in compared(case, predictions(folder, case), timed)]
+    picks = [choice(case, plans_of(folder, case)[0], timed) for case, timed in measured.items()]
+    tables = {
+        "cases": rows,
+        "choices": picks,
+        "drift": drift(folder, measured.values()),
+        "targets": targets(rows, picks),
+    }
+    for name, table in tables.items():
         report(table, folder / f"{name}.csv")
         print()
     plot(rows, folder / "validation.png")

@@ -17,7 +17,6 @@ from gtscale.agp.cluster import read_profile
 from gtscale.agp.outcome import search
 from gtscale.agp.plan import Plan
 from gtscale.agp.search import Planner
-from gtscale.agp.step import step_time
 from gtscale.agp.workload import workload_of
 
 WIDTHS, LINKS = (64, 128), ("loopback", "slow")
@@ -58,18 +57,16 @@ def plans_of(folder: Path, case: Case) -> list[str]:
     return path.read_text().splitlines()
 
 
-def predictions(folder: Path, case: Case, slowdown: float) -> dict[str, Row]:
-    """For each of `plans_of`. `slowdown` scales the work in `predicted_at_pace`."""
+def predictions(folder: Path, case: Case) -> dict[str, Row]:
+    """For each of `plans_of`."""
     planner, found = _planner(folder, case), {}
     workload = planner.workload
     for name in plans_of(folder, case):
         config, ranks = job_of(case.graph, name)
-        plan = Plan(ranks, config.parallel)
-        prediction = planner.predict(plan)
+        prediction = planner.predict(Plan(ranks, config.parallel))
         found[name] = {
             "degree": workload.size.edges / workload.size.nodes,
             "predicted": prediction.seconds,
-            "predicted_at_pace": step_time(workload, planner.cluster, plan, planner.shards(plan), slowdown).seconds,
             "predicted_sparse": prediction.time.sparse.value,
             "predicted_waiting": prediction.time.communication.value,
             "predicted_bytes": prediction.peak_bytes,
@@ -119,12 +116,13 @@ def _varies(steps: dict[tuple[int, int], Costs]) -> bool:
     return usual["seconds"] < max(1, 2 * (usual["seconds"] - usual["blocked_seconds"]))
 
 
-def read_steps(folder: Path, case: Case) -> Timed:
+def read_steps(folder: Path, case: Case, sweeps: float = math.inf) -> Timed:
     timed: Timed = defaultdict(dict)
     path = folder / "steps" / f"{case}.csv"
     for row in csv.DictReader(path.read_text().splitlines() if path.exists() else []):
         plan, key = row.pop("plan"), (int(row.pop("sweep")), int(row.pop("round")))
-        timed[plan][key] = {name: float(text) for name, text in row.items()}
+        if key[0] <= sweeps:
+            timed[plan][key] = {name: float(text) for name, text in row.items()}
     return timed
 
 

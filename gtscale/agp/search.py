@@ -12,7 +12,7 @@ from gtscale.agp.cluster import Cluster
 from gtscale.agp.footprint import capacity, footprint
 from gtscale.agp.network import UnknownLink
 from gtscale.agp.plan import Plan, Prediction
-from gtscale.agp.shards import Sharder, Shards
+from gtscale.agp.shards import Sharder
 from gtscale.agp.step import step_time
 from gtscale.agp.workload import Workload
 from gtscale.errors import UserError
@@ -35,12 +35,9 @@ class Planner:
         self.unknown_links: dict[str, int] = {}  # what the profile lacks, and from how many ranks on
         self._sharder = Sharder(workload)
 
-    def shards(self, plan: Plan) -> Shards:
-        return self._sharder.shards(plan)
-
     def predict(self, plan: Plan) -> Prediction:
         """Raises `UnknownLink` if the profile does not cover the plan's transfers."""
-        shards, calibration, hardware = self.shards(plan), self.calibration, self.cluster.hardware
+        shards, calibration, hardware = self._sharder.shards(plan), self.calibration, self.cluster.hardware
         time = step_time(self.workload, self.cluster, plan, shards, calibration.scale if calibration else 1.0)
         if calibration and calibration.timed(self.workload, plan):
             sparse, dense = (Figure(part.value, Basis.MEASURED) for part in (time.sparse, time.dense))
