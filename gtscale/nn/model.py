@@ -31,7 +31,7 @@ class PlainBlock(nn.Module):
         self.conv, self.conv_dropout = conv, Dropout(dropout)
 
     def forward(self, x: Tensor, graph: Graph | Shard, *edge_attr: Tensor, rows: Tensor | None = None) -> Tensor:
-        return self.conv_dropout(*only_rows(self.conv(x, graph, *edge_attr), as_shard(graph), rows))
+        return self.conv_dropout(*only_rows(self.conv(x, graph, *edge_attr), graph, rows))
 
 
 class ResidualBlock(nn.Module):
@@ -45,7 +45,7 @@ class ResidualBlock(nn.Module):
 
     def forward(self, x: Tensor, graph: Graph | Shard, *edge_attr: Tensor, rows: Tensor | None = None) -> Tensor:
         x = x + self.conv_dropout(self.conv(self.conv_norm(x), graph, *edge_attr), graph)
-        x, graph = only_rows(x, as_shard(graph), rows)
+        x, graph = only_rows(x, graph, rows)
         return x + self.feed_dropout(self.feed_out(gelu(self.feed_in(self.feed_norm(x)))), graph)
 
 

@@ -11,8 +11,9 @@ from torch import Tensor
 
 from gtscale.data.partition import PRUNE_BELOW
 from gtscale.kernels.csr import Csr
+from gtscale.kernels.graph import Graph
 from gtscale.parallel.block import Block
-from gtscale.parallel.shard import Shard
+from gtscale.parallel.shard import Shard, as_shard
 
 
 class _Pruned(NamedTuple):
@@ -26,9 +27,12 @@ def for_last_layer(part: Shard, *edge_tensors: Tensor) -> tuple[Shard, tuple[Ten
     return (part, edge_tensors) if part.loss_rows is None else _prune(part, part.loss_rows, edge_tensors)
 
 
-def only_rows(x: Tensor, part: Shard, rows: Tensor | None) -> tuple[Tensor, Shard]:
+def only_rows(x: Tensor, graph: Graph | Shard, rows: Tensor | None) -> tuple[Tensor, Graph | Shard]:
     """These of a rank's rows, or all if None, and a shard that serves only to name them for dropout."""
-    return (x, part) if rows is None else (x.index_select(0, rows), replace(part, node_ids=part.nodes[rows]))
+    if rows is None:
+        return x, graph
+    part = as_shard(graph)
+    return x.index_select(0, rows), replace(part, node_ids=part.nodes[rows])
 
 
 @torch.compiler.disable
