@@ -128,7 +128,10 @@ def plot(rows: list[Row], path: Path) -> None:
     works = list(dict.fromkeys(row["work"] for row in rows))
     canvas, axes = figure(1, 2 * len(works), (12, 2.8))
     for panel, (work, value) in zip(axes, product(works, ("ms", "extra MB")), strict=True):
-        own = [row | {"case": f"{row['graph']}\n{row['width']}"} for row in rows if row["work"] == work]
+        own = sorted((row for row in rows if row["work"] == work), key=lambda row: (row["graph"], row["width"]))
+        own = [
+            row | {"case": f"{row['graph'].replace('law-', 'law ')} {row['width']}".replace(" ", "\n")} for row in own
+        ]
         grouped_bars(panel, own, "case", "who", value)
         panel.set_title(f"{work}, by graph and width (no bar: out of memory, or not run)", fontsize=9)
     canvas.savefig(path)

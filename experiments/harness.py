@@ -117,10 +117,10 @@ def grouped_bars(axes: Any, rows: Sequence[Row], group: str, series: str, value:
         own = [row for row in rows if row[series] == name and row.get(value) is not None]
         places = [groups.index(row[group]) + (index + 0.5) * width - 0.4 for row in own]
         bars = axes.bar(places, [row[value] for row in own], width, label=str(name), log=log)
-        axes.bar_label(bars, fmt=_cell, fontsize=6)
+        axes.bar_label(bars, fmt=_cell, fontsize=6, padding=1, rotation=90 * (len(rows) > 20))
     axes.set_xticks(range(len(groups)), groups, fontsize=8)
     axes.set_ylabel(value)
-    axes.margins(y=0.1)
+    axes.margins(y=0.2)
     axes.legend(fontsize=7, loc="upper left", bbox_to_anchor=(1, 1))
 
 
