@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 
 from gtscale.config.fields import Count, Location, Names, Section
 from gtscale.config.roles import Role
+from gtscale.registry.readers import READERS
 from gtscale.registry.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -33,11 +34,11 @@ class TableFile(Section):
     path: Location
     """A CSV, TSV or Parquet file, or a folder of such parts."""
     features: Names = ()
-    """The feature columns, by name or by pattern, such as `[age, "emb_*"]`."""
+    """The feature columns, by name, by number from 1 or by pattern, such as `[age, "emb_*"]`."""
     header: bool = True
     """Whether the table has a row of column names. With `false`, the columns are named `1`, `2` and so on."""
     separator: str | None = Field(default=None, pattern=r"^[\t -~]$")
-    """The character between cells, or `tab`. By default it is recognised from the file."""
+    """The character between cells, or `tab` or `space`. By default it is recognised from the file."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. By default it is recognised from the file."""
     encoding: str = "utf-8"
@@ -45,8 +46,8 @@ class TableFile(Section):
 
     @field_validator("separator", mode="before")
     @classmethod
-    def _read_tab(cls, value: Any) -> Any:
-        return "\t" if value in ("tab", r"\t") else value
+    def _read_separator(cls, value: Any) -> Any:
+        return "\t" if value in ("tab", r"\t") else " " if value == "space" else value
 
     @field_validator("encoding")
     @classmethod
@@ -97,7 +98,8 @@ class NodeTable(TableFile):
     label: Names = ()
     """The label column, or several columns for a multilabel or regression task. Patterns work too."""
     split: Names = ()
-    """A column of `train`, `val` and `test`, or several such columns for `data.split` to choose from."""
+    """A column of `train`, `val` and `test`, or masks such as `[train_mask, val_mask, test_mask]`. Several such
+    columns or sets of masks give `data.split` a choice. Patterns work too."""
 
 
 class SyntheticGraph(Section):
@@ -180,6 +182,8 @@ class DataConfig(Section):
     """The features for nodes that have none: their degrees, the mean of their edges' features, or a constant."""
     standardize: bool = False
     """Whether to bring each node feature and edge feature to mean 0 and standard deviation 1."""
+    integer_ids: bool = False
+    """Whether the id `2.0` in a table is the node `2`. By default ids are compared as they are spelled."""
     task: AutoOrTask = "auto"
     """What to learn from the labels. With `auto`, the labels' values decide."""
     labels: Literal["given", "random"] = "given"
@@ -197,6 +201,20 @@ class DataConfig(Section):
         if isinstance(values, dict) and values.get("name") == "synthetic" and values.get("synthetic") is None:
             return {**values, "synthetic": {}}
         return values
+
+    @model_validator(mode="before")
+    @classmethod
+    def _path_as_edge_table(cls, values: Any) -> Any:
+        """Let the keys of the tables follow a `path` that names the edge table, or the folder that holds it."""
+        if not isinstance(values, dict) or not isinstance(path := values.get("path"), str | Path):
+            return values
+        edges = values.get("edges") or {}
+        if not isinstance(edges, dict) or not (edges or values.get("nodes")):
+            return values
+        others = tuple(suffix for name, reader in READERS.items() if name != "tables" for suffix in reader.suffixes)
+        if str(path).lower().endswith(others) or not Path(str(edges.get("path", path))).is_relative_to(path):
+            return values
+        return {**values, "path": None, "edges": {"path": path, **edges}}
 
     @field_validator("edges", "nodes", mode="before")
     @classmethod
@@ -220,4 +238,6 @@ class DataConfig(Section):
             raise ValueError(f"give exactly one of name, path and edges (found {found})")
         if self.synthetic is not None and self.name != "synthetic":
             raise ValueError("synthetic only applies with name: synthetic; set that name or remove the key")
+        if self.integer_ids and self.name == "synthetic":
+            raise ValueError("integer_ids only applies to tables; remove the key")
         return self

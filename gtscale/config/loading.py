@@ -99,7 +99,10 @@ def _drop_replaced_source(document: Document) -> None:
         return
     if not any(data.get(source) and document.overridden(("data", source)) for source in SOURCES):
         return
+    describes_path = data.get("path") and isinstance(data.get("edges"), dict) and "path" not in data["edges"]
     for source, companions in SOURCES.items():
+        if source == "path" and describes_path:  # The keys under `edges` say how to read that file.
+            continue
         kept = document.overridden(("data", source)) and (source != "name" or data.get(source) == "synthetic")
         if kept:
             continue

@@ -13,6 +13,8 @@ import json
 import re
 import shutil
 import socket
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,6 +35,11 @@ from gtscale.files import atomic_write
 
 if TYPE_CHECKING:
     from gtscale.config import DataConfig
+
+EARLIER_READING = (
+    "This run was trained by gtscale 0.1.0, which read its files differently, so they are read that way again. "
+    "To use the corrected reading, which `gtscale prepare` reports, train a new run with output=FOLDER."
+)
 
 
 class _Store(NamedTuple):
@@ -63,7 +70,35 @@ def load(config: DataConfig) -> Dataset:
         >>> dataset.ids().to_pylist(), dataset.num_edges
         (['ann', 'bob', 'eve'], 4)
     """
+    return _load(locate(config), config)
+
+
+def load_as_trained(config: DataConfig, fingerprint: str | None) -> Dataset:
+    """Open the graph of a run that was trained on the graph `fingerprint`, or of a new run if that is empty.
+
+    Where only the first release's way of reading the files gives that graph, they are read that way, with a warning.
+    Where neither way does, the result is that of `load`, and the caller says that the graph has changed.
+    """
     origin = locate(config)
+    if not fingerprint or not _revision(origin, config):
+        return _load(origin, config)
+    try:
+        current = _load(origin, config)
+    except UserError:
+        if (earlier := _load_as_released(origin, config, fingerprint)) is None:
+            raise
+        return earlier
+    return current if current.fingerprint == fingerprint else _load_as_released(origin, config, fingerprint) or current
+
+
+def _load_as_released(origin: Origin, config: DataConfig, fingerprint: str) -> Dataset | None:
+    with suppress(UserError):
+        if (earlier := _load(replace(origin, first_release=True), config)).fingerprint == fingerprint:
+            return replace(earlier, warnings=[EARLIER_READING, *earlier.warnings])
+    return None
+
+
+def _load(origin: Origin, config: DataConfig) -> Dataset:
     root = config.store or cache_folder() / "graphs"
     recipe = re.sub(r"[^\w-]", "_", origin.name, flags=re.ASCII)[:40] + "-" + _recipe(origin, config)
     folder = root / f"{recipe}-{_state(origin)}"
@@ -142,7 +177,12 @@ def _recipe(origin: Origin, config: DataConfig) -> str:
     options = config.model_dump(exclude=left_out_of_hash(config, keys_with(Config, Role.NOT_STORED), "data"))
     path = origin.path if origin.files else None
     source = [origin.reader, path, origin.undirected, origin.label_kind, origin.featureless]
-    return _digest([FORMAT, checksums.BLOCK_BYTES, dataset.SPARSE_ZEROS, source, options])
+    return _digest([FORMAT, checksums.BLOCK_BYTES, dataset.SPARSE_ZEROS, source, options, *_revision(origin, config)])
+
+
+def _revision(origin: Origin, config: DataConfig) -> list[int]:
+    """Return a number for the recipe if these files may give other arrays than they did in the first release."""
+    return [1] if (origin.reader == "tables" or config.standardize) and not origin.first_release else []
 
 
 def _state(origin: Origin) -> str:
@@ -205,6 +245,7 @@ def _dataset(store: _Store, origin: Origin, config: DataConfig, folder: Path) ->
             overlapping=overlapping,
         ),
         warnings=warnings,
+        weight_map=manifest.weight_map,
         _ids=(nodes["id_offsets"], nodes["id_text"]) if "id_text" in nodes else manifest.first_id or 0,
     )
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gtscale.data.datasets.catalog import NAMED_SETS, PLANETOID_PARTS, NamedSet, named_set
 from gtscale.data.labels import label_kind
-from gtscale.data.messages import quoted_list
+from gtscale.data.messages import quoted_list, setting
 from gtscale.data.source import Origin
 from gtscale.data.table_files import require_path, table_parts
 from gtscale.errors import UserError, explain_os_errors
-from gtscale.registry.readers import READERS
+from gtscale.registry.readers import COMPRESSIONS, READERS
 
 if TYPE_CHECKING:
     from gtscale.config import DataConfig
@@ -80,7 +80,7 @@ def _find(config: DataConfig) -> tuple[str, _Claim, NamedSet | None]:
     if config.path is not None:
         require_path(config.path, "data.path")
         if (claim := _claim_file(config.path) or _claim_folder(config.path)) is None:
-            raise UserError(f"data.path: cannot tell what graph {config.path} holds. {_FORMATS}")
+            raise _unknown_format(config.path)
         path = claim.path.resolve()
         name = _stem(path.parent if path.name == "raw" else path)
         owners = (entry for entry in NAMED_SETS if claim.reader == "ogb" and name in entry.folders)
@@ -131,6 +131,7 @@ def _claim_folder(folder: Path, name: str = "") -> _Claim | None:
         return None  # Either half alone would pass for an .npz graph.
 
     graphs: dict[str, _Claim] = {}
+    packed: dict[str, _Claim] = {}
     for file in sorted(folder.iterdir()):
         if file.match("ind.*.graph"):
             parts = [file.with_name(f"{file.stem}.{part}") for part in PLANETOID_PARTS]
@@ -138,7 +139,9 @@ def _claim_folder(folder: Path, name: str = "") -> _Claim | None:
                 graphs[file.stem.removeprefix("ind.")] = _Claim("planetoid", folder, parts)
         # A table among other files is as likely to hold nodes or notes as edges.
         elif file.name[0] != "." and (claim := _claim_file(file)) and claim.reader != "tables":
-            graphs[file.stem] = claim
+            is_packed = file.suffix.lower() in COMPRESSIONS
+            (packed if is_packed else graphs)[Path(file.stem).stem if is_packed else file.stem] = claim
+    graphs = graphs or packed  # A download often lies beside what was unpacked from it.
     if named := graphs.get(name) or graphs.get(name.replace("-", "_")):
         return named
     if len(graphs) > 1:
@@ -168,6 +171,20 @@ def _users_archive(name: str, root: Path) -> Path | None:
         return None
     archives = (folder / entry.files[0] for folder in [*_candidate_folders(name, root), root])
     return next(filter(Path.is_file, archives), None)
+
+
+def _unknown_format(path: Path) -> UserError:
+    from gtscale.data.compression import require_text
+
+    if path.is_file():
+        require_text(path)
+    files = [file for file in sorted(path.glob("*")) if file.is_file() and file.name[0] != "."]
+    edges = [file for file in files if "edge" in file.name.lower() or file.name.startswith("out.")]
+    nodes = [file for file in files if "node" in file.name.lower() and file not in edges]
+    tables = {"data.edges.path": [path] if path.is_file() else edges, "data.nodes.path": nodes}
+    words = " ".join(setting(key, str(found[0])) for key, found in tables.items() if len(found) == 1)
+    hint = f" Here, try {words}." if len(tables["data.edges.path"]) == 1 else ""
+    return UserError(f"data.path: cannot tell what graph {path} holds. {_FORMATS}{hint}")
 
 
 def _unknown_name(name: str, root: Path) -> UserError:

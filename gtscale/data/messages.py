@@ -1,9 +1,21 @@
 """Phrases that the messages about graphs share."""
 
+import json
+import re
+import shlex
+
 
 def plural(number: int, noun: str) -> str:
     """Return a number with its noun, such as "1 node" or "2,708 nodes"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def setting(key: str, value: str | list[str]) -> str:
+    """Return `key=value` as it is typed in a shell."""
+    names = [value] if isinstance(value, str) else value
+    is_plain = [re.fullmatch(r"[\w./][\w./ -]*", name) and name.lower() != "null" for name in names]
+    text = ",".join(x if plain else json.dumps(x, ensure_ascii=False) for x, plain in zip(names, is_plain, strict=True))
+    return f"{key}={shlex.quote(text if len(names) == 1 else f'[{text}]')}"
 
 
 def quoted_list(names: list[str], most: int = 8) -> str:

@@ -1,6 +1,6 @@
 """What was found while a graph was prepared."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gtscale.data.messages import plural
 
@@ -33,6 +33,7 @@ class Report:
     split: str
     split_sizes: list[int]  # Train, val, test.
     overlapping: int  # Nodes in more than one of them.
+    tables: dict[str, dict[str, int]] = field(default_factory=dict)  # Each table's lines, by their kind.
 
     def __str__(self) -> str:
         if self.undirected:
@@ -46,6 +47,7 @@ class Report:
         train, val, test = self.split_sizes
         rows = {
             "graph": self.name,
+            **{table: _lines(lines) for table, lines in self.tables.items()},
             "nodes": f"{self.nodes:,} ({self.isolated:,} isolated, {self.no_incoming:,} with no edge in)",
             "edges": f"{self.edges:,} ({edges}; {plural(self.self_loops, 'self-loop')})",
             "in-degree": _degrees(self.in_degree),
@@ -60,6 +62,11 @@ class Report:
             "store": self.store,
         }
         return "\n".join(f"{key:<15}{text}" for key, text in rows.items())
+
+
+def _lines(lines: dict[str, int]) -> str:
+    others = [plural(lines[kind], kind) for kind in ("header", "title", "comment", "blank line") if lines.get(kind)]
+    return f"{plural(lines.get('row', 0), 'row')} of data ({', '.join(others) or 'no other lines'})"
 
 
 def _degrees(values: list[float]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +29,7 @@ class Origin:
         undirected: Whether to add reverse edges, or None if neither the user nor the named set says.
         label_kind: How the labels are encoded: "multiclass", "binary", "multilabel", "regression" or "auto".
         featureless: What nodes without features get: "degree", "edges" or "constant".
+        first_release: Whether to make the arrays that gtscale 0.1.0 made, flaws included, for a run that it trained.
     """
 
     name: str
@@ -37,6 +39,7 @@ class Origin:
     undirected: bool | None
     label_kind: str
     featureless: str
+    first_release: bool = False
 
 
 @dataclass
@@ -51,6 +54,7 @@ class NodeSet:
         splits: `[splits, count]` flags, as `gtscale.data.splits.from_masks` makes them. None asks for a random split.
         ids: Each node's id as text, or else the id of the first of consecutively numbered nodes.
         warnings: Sentences for the user.
+        lines: How many lines of each kind its table has, if it comes from one.
 
     Example:
         >>> import numpy as np
@@ -65,6 +69,7 @@ class NodeSet:
     splits: Array | None = None
     ids: pa.Array | int = 0
     warnings: list[str] = field(default_factory=list)
+    lines: Counter[str] = field(default_factory=Counter)
 
 
 class EdgeChunk(NamedTuple):
@@ -83,11 +88,13 @@ class EdgeSet:
         chunks: The edges. They are iterated once, so a generator need not hold them all in memory.
         width: The number of features of each edge.
         warnings: Sentences for the user, which `chunks` may add to while it is read.
+        lines: How many lines of each kind its table has, if it comes from one.
     """
 
     chunks: Iterable[EdgeChunk]
     width: int = 0
     warnings: list[str] = field(default_factory=list)
+    lines: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     def from_arrays(

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gtscale import data
 from gtscale.config import Config, load_config
 from gtscale.config.fields import schema_fields
 from gtscale.config.roles import Role, keys_with
+from gtscale.data.loading import EARLIER_READING, load_as_trained
 from gtscale.errors import UserError
 from gtscale.inference.prediction_table import check_destination, write_table
 from gtscale.kernels.cuda.autotuner import untuned
@@ -49,8 +49,10 @@ def load_run(run: Path, out: Path, overrides: Sequence[str] = ()) -> Config:
 
 def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = False) -> int:
     """Write every node's prediction to `out`, and return the number of rows. Every rank must call it."""
-    dataset = data.load(config.data)
     weights, fingerprint = read_best(run / "best.safetensors")
+    dataset = load_as_trained(config.data, fingerprint)
+    if EARLIER_READING in dataset.warnings:
+        Console(job.is_main).warn(EARLIER_READING)
     if fingerprint != dataset.fingerprint:
         raise UserError(
             f"The graph {dataset.name} has changed since {run} was trained: its edges, features, ids "

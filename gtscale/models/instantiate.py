@@ -24,10 +24,13 @@ class ModelSizes(NamedTuple):
     out_channels: int
     edge_dim: int | None  # None if it gets no edge features
     task: str  # the kind of labels
+    weight_map: list[float] | None = None  # see `Dataset`
 
     @classmethod
     def of(cls, config: Config, dataset: Dataset, head_width: int) -> "ModelSizes":
-        return cls(dataset.features.shape[1], head_width, edge_dim_of(config, dataset), dataset.task)
+        return cls(
+            dataset.features.shape[1], head_width, edge_dim_of(config, dataset), dataset.task, dataset.weight_map
+        )
 
 
 def instantiate(config: Config, sizes: ModelSizes, install_advice: Mapping[str, str]) -> nn.Module:

@@ -47,7 +47,9 @@ def build_user_model(
     """
     name, edge_dim = config.model.class_, sizes.edge_dim
     model = instantiate(config, sizes, install_advice={"torch_geometric": PYG_EXTRA})
-    adapter = _CallAdapter(f"model.class {name}", _edge_argument(model, name, edge_dim), sizes.task, sizes.out_channels)
+    adapter = _CallAdapter(
+        f"model.class {name}", _edge_argument(model, name, edge_dim), sizes.task, sizes.out_channels, sizes.weight_map
+    )
     if instead_of_convert is not None:
         return adapter.register(instead_of_convert(model))
     model = adapter.register(convert(model))
@@ -96,6 +98,7 @@ class _CallAdapter:
     edges: str | None  # from `_edge_argument`
     task: str  # the kind of labels
     head_width: int
+    weight_map: list[float] | None
 
     def register(self, model: nn.Module) -> nn.Module:
         model.register_forward_pre_hook(self._arguments, with_kwargs=True, prepend=True)
@@ -109,6 +112,8 @@ class _CallAdapter:
             return (_pyg_data()(x, graph, *edge_attr),), {}
         if self.edges is None or not edge_attr:
             return (x, graph), {}
+        if self.edges == "edge_weight" and self.weight_map:  # Centred weights would give negative degrees.
+            edge_attr = [(edge_attr[0] * self.weight_map[0] + self.weight_map[1]).clamp(min=0)]
         return (x, graph), {self.edges: edge_attr[0][:, 0] if self.edges == "edge_weight" else edge_attr[0]}
 
     def _outputs(self, _: nn.Module, args: tuple[Any, ...], kwargs: Any, out: Any) -> Tensor:

@@ -4,11 +4,14 @@ from dataclasses import dataclass
 
 from gtscale.registry.entry import Entry
 
-TABLE_SUFFIXES = tuple(
-    suffix + compression
-    for suffix in (".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")
-    for compression in ("", ".gz", ".bz2", ".zst")
-)
+COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
+
+
+def _text(*suffixes: str) -> tuple[str, ...]:
+    return tuple(suffix + compression for suffix in suffixes for compression in ("", *COMPRESSIONS))
+
+
+TABLE_SUFFIXES = _text(".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")  # Those of the parts in a table's folder.
 SAVED_PYG_FILE = "gtscale-graph.json"
 
 
@@ -35,10 +38,10 @@ class Reader(Entry):
 
 # A reader's name is hashed into the folder names of its stores, so it must never change.
 READERS = {
-    "tables": Reader("gtscale.data.readers.tables.reader:read", suffixes=TABLE_SUFFIXES),
+    "tables": Reader("gtscale.data.readers.tables.reader:read", suffixes=TABLE_SUFFIXES + _text(".edges", ".edgelist")),
     "npz": Reader("gtscale.data.readers.npz:read", suffixes=(".npz",)),
-    "matrix": Reader("gtscale.data.readers.matrix:read", suffixes=(".mtx",)),
-    "metis": Reader("gtscale.data.readers.metis:read", suffixes=(".graph", ".metis")),
+    "matrix": Reader("gtscale.data.readers.matrix:read", suffixes=_text(".mtx")),
+    "metis": Reader("gtscale.data.readers.metis:read", suffixes=_text(".graph", ".metis")),
     "pyg": Reader("gtscale.data.readers.pyg:read", markers=(SAVED_PYG_FILE,), files=(SAVED_PYG_FILE, "*.npy")),
     "ogb": Reader(
         "gtscale.data.readers.ogb:read",

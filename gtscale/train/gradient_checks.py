@@ -51,10 +51,10 @@ def explain_non_finite(trainer: Trainer, epoch: int, norms: Sequence[float]) -> 
         return f"{start} It came from {name_ranks(ranks)} and did not recur in a second try. Check the hardware."
     first = min(filter(None, findings))
     ranks = [rank for rank, finding in enumerate(findings) if finding == first]
-    return (
-        f"{start} It began on {name_ranks(ranks)}, in {first[1]}. "
-        "Lower train.lr, or scale the features (data.standardize=true), in a new run."
-    )
+    other = "scale the features (data.standardize=true)"
+    if trainer.config.data.standardize:
+        other = "set data.standardize=false if the model needs features that are never negative"
+    return f"{start} It began on {name_ranks(ranks)}, in {first[1]}. Lower train.lr, or {other}, in a new run."
 
 
 def _first_non_finite(trainer: Trainer, epoch: int) -> tuple[int, str] | None:

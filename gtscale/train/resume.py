@@ -8,11 +8,14 @@ import torch
 
 from gtscale.config import Config, ParallelConfig
 from gtscale.config.roles import Role, keys_with
+from gtscale.data import Dataset
+from gtscale.data.loading import load_as_trained
+from gtscale.data.locate import locate
 from gtscale.errors import UserError
 from gtscale.kernels.cuda import CudaBackend
 from gtscale.kernels.dispatch import backend_for
 from gtscale.runs.checkpoint import Checkpoint, State, newest_first, read_state
-from gtscale.runs.folder import NOT_IN_FOLDER_NAME, RunFolder
+from gtscale.runs.folder import NOT_IN_FOLDER_NAME, RunFolder, default_folder
 from gtscale.runs.records import Summary
 from gtscale.runtime.job import Job
 from gtscale.train.consistency import Description, as_override, differences, with_later_keys
@@ -20,6 +23,13 @@ from gtscale.train.consistency import Description, as_override, differences, wit
 # A change to any other key would put two experiments under one name.
 _MAY_CHANGE = {"version"} | keys_with(Config, Role.INCIDENTAL, Role.DURATION, Role.ADJUSTABLE)
 _TIMED_KEYS = {"model.kernel", "train.precision", "train.device"}
+
+
+def load_graph(config: Config, job: Job) -> Dataset:
+    """Open the job's graph as the run in its folder read it, if there is one. Every rank must call it."""
+    output = config.output or default_folder(config, locate(config.data).name)
+    found = _last_state(output) if job.is_main else None
+    return load_as_trained(config.data, job.broadcast(found[1].job["graph"].encode() if found else b"").decode())
 
 
 def starting_point(config: Config, description: Description, folder: RunFolder | None, job: Job) -> Checkpoint:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import socket
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +32,14 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
     limits.check_nodes(nodes.count, where)
     limits.check_width(edges.width, f"The edge feature array of {where}", limits.MAX_EDGE_WIDTH)
 
-    edge_stats = ColumnStats(edges.width, config.standardize, "edge", where)
+    new_stats = partial(ColumnStats, standardize=config.standardize, where=where, rounds_first=origin.first_release)
+    edge_stats = new_stats(edges.width, kind="edge")
     counts = write_edges(edges.chunks, nodes.count, edge_stats, undirected, folder, scratch)
     features, features_from = nodes.features, "given"
     if features is None:
         features = derived_features(origin.featureless, counts, folder, where)
         features_from = DERIVED_FROM[origin.featureless]
-    stats, is_sparse = write_features(features, config.standardize, where, folder, scratch)
+    stats, is_sparse = write_features(features, partial(new_stats, kind="node"), where, folder, scratch)
     if stats.rows != nodes.count:
         raise UserError(f"{where} has {stats.rows:,} rows of features for {nodes.count:,} nodes. Save a row for each.")
 
@@ -64,7 +66,10 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
     if not isinstance(nodes.ids, int):
         _write_ids(nodes.ids, folder, with_hashes=nodes.splits is None)
 
-    meaning = {"task": chosen.kind, "classes": chosen.classes, "targets": chosen.targets}
+    meaning: dict[str, Any] = {"task": chosen.kind, "classes": chosen.classes, "targets": chosen.targets}
+    if weight_map := edge_stats.weight_map():
+        meaning["weight_map"] = weight_map
+    tables = {name: dict(lines) for name, lines in (("edge table", edges.lines), ("node table", nodes.lines)) if lines}
     return Manifest.of_untyped_graph(
         host=socket.gethostname(),
         arrays=sorted(path.stem for path in folder.glob("*.npy")),
@@ -74,6 +79,8 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
         warnings=warnings,
         report={
             **_topology(counts),
+            # gtscale 0.1.0 shares the stores that are made by its rules, and refuses a key that it does not know.
+            **({"tables": tables} if tables and not origin.first_release else {}),
             "undirected": undirected,
             "features": stats.width,
             "features_from": features_from + (", standardised" if config.standardize else ""),

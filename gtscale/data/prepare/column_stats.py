@@ -1,7 +1,6 @@
 """Statistics of feature columns, gathered chunk by chunk, to fill missing values and to standardise."""
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.sparse import csr_array
 
 from gtscale.data.arrays import Array
@@ -13,12 +12,17 @@ _LARGE = 1e4
 
 
 class ColumnStats:
-    """The statistics of the node features or of the edge features. `kind` is "node" or "edge"."""
+    """The statistics of the node features or of the edge features. `kind` is "node" or "edge".
 
-    def __init__(self, width: int, standardize: bool, kind: str, where: str) -> None:
+    Values are standardised before they are rounded to float32, which would make close timestamps equal. With
+    `rounds_first`, they are rounded first, as gtscale 0.1.0 did.
+    """
+
+    def __init__(self, width: int, standardize: bool, kind: str, where: str, rounds_first: bool = False) -> None:
         self.width, self._standardize, self._kind, self._where = width, standardize, kind, where
         self.rows = self.nonzeros = 0
-        self._largest = 0.0
+        self._keeps_digits = standardize and not rounds_first
+        self._least = self._largest = 0.0
         self._present = np.zeros(width, np.int64)
         self._mean = np.zeros(width)
         self._squares: Array = np.zeros(width)  # Summed squares of the distances from the mean.
@@ -36,17 +40,21 @@ class ColumnStats:
     def changes_values(self) -> bool:
         return self._standardize or self.missing > 0
 
-    def update(self, chunk: Array) -> NDArray[np.float32]:
-        """Add the next rows to the statistics, and return them as float32."""
+    def update(self, chunk: Array) -> Array:
+        """Add the next rows to the statistics, and return them in the type in which they wait for `clean`."""
         with np.errstate(over="ignore"):
             values = chunk.astype(np.float32, copy=False)
         if np.isinf(values).any():
             row, column = np.argwhere(np.isinf(values))[0]
             raise self._too_large(self.rows + row, column, chunk[row, column])
+        if self._keeps_digits and not np.can_cast(chunk.dtype, np.float32):
+            values = chunk.astype(np.float64, copy=False)
         gaps = np.isnan(values)
         present = len(values) - (gaps.sum(0) if gaps.any() else np.zeros(self.width, np.int64))
         known = np.where(gaps, 0, values)
         mean = known.sum(0, dtype=np.float64) / np.maximum(present, 1)
+        if values.dtype == np.float64:  # Otherwise the sum's rounding would pass for a constant column's deviation.
+            mean += np.where(gaps, 0, values - mean).sum(0) / np.maximum(present, 1)
         share = present / np.maximum(self._present + present, 1)
         if self._standardize:  # Chan, Golub and LeVeque's update, which a large mean does not upset.
             self._squares += (np.where(gaps, 0, values - mean) ** 2).sum(0)
@@ -54,6 +62,7 @@ class ColumnStats:
         self._mean += (mean - self._mean) * share
         self._present += present
         self._largest = max(self._largest, float(np.abs(known).max(initial=0)))
+        self._least = min(self._least, float(known.min(initial=0)))
         self.rows += len(values)
         self.nonzeros += int(np.count_nonzero(values))
         return values
@@ -82,6 +91,16 @@ class ColumnStats:
         """Return the matrix's stored values, cleaned. They are not centred, which would fill in the zeros."""
         values = np.where(np.isnan(matrix.data), self._mean[matrix.indices], matrix.data)
         return values / self._deviation()[matrix.indices] if self._standardize else values
+
+    def weight_map(self) -> list[float] | None:
+        """Return the factor and the term that turn a standardised weight back into a multiple of the given one.
+
+        A weight is a single feature that is never negative. The results have a root mean square of 1.
+        """
+        if not self._keeps_digits or self.width != 1 or self._least < 0:
+            return None
+        size = float(np.hypot(self._mean[0], np.sqrt(self._squares[0] / max(1, self._present[0])))) or 1.0
+        return [float(self._deviation()[0]) / size, float(self._mean[0]) / size]
 
     def warnings(self) -> list[str]:
         found = []

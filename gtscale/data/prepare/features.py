@@ -1,6 +1,6 @@
 """Writing node features to the store, dense or sparse, and deriving them for nodes that have none."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -23,15 +23,19 @@ DERIVED_FROM = {
 
 
 def write_features(
-    features: Array | sparse.csr_array | Iterable[Array], standardize: bool, where: str, folder: Path, scratch: Path
+    features: Array | sparse.csr_array | Iterable[Array],
+    new_stats: Callable[[int], ColumnStats],
+    where: str,
+    folder: Path,
+    scratch: Path,
 ) -> tuple[ColumnStats, bool]:
-    """Write the node features. Return their columns' statistics, and whether they were stored sparsely."""
+    """Write the node features. Return their statistics, made by `new_stats(width)`, and whether they are sparse."""
     if isinstance(features, sparse.csr_array):
         limits.check_width(features.shape[1], where)
         matrix = features.astype(np.float32)
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
-        stats = ColumnStats(matrix.shape[1], standardize, "node", where)
+        stats = new_stats(matrix.shape[1])
         stats.update_sparse(matrix)
         if stats.zeros >= dataset.SPARSE_ZEROS:
             _write_sparse(matrix, stats, folder)
@@ -43,11 +47,12 @@ def write_features(
     chunks = iter(features)
     first = next(chunks)
     limits.check_width(first.shape[1], where)
-    stats = ColumnStats(first.shape[1], standardize, "node", where)
+    stats = new_stats(first.shape[1])
     raw = scratch / "features.npy"
-    with row_writer(raw, np.float32, stats.width) as append:
-        for chunk in chain([first], chunks):
-            append(stats.update(chunk))
+    first = stats.update(first)
+    with row_writer(raw, first.dtype, stats.width) as append:
+        for chunk in chain([first], map(stats.update, chunks)):
+            append(chunk)
 
     again = (memory_map(raw)[rows] for rows in chunk_slices(stats.rows, stats.width))
     if stats.zeros >= dataset.SPARSE_ZEROS:

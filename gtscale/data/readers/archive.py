@@ -38,6 +38,9 @@ class NpzArchive(Mapping[str, Array]):
                     self._unpacked[name] = memory_map(Path(copy.name))
         return self._unpacked[name]
 
+    def unread(self) -> list[str]:
+        return [name for name in self._names if name not in self._unpacked]
+
     def __contains__(self, name: object) -> bool:
         return name in self._names
 

@@ -3,6 +3,8 @@
 Node sizes and weights become node features, and edge weights one edge feature.
 """
 
+import io
+import re
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -12,10 +14,13 @@ import numpy as np
 from gtscale.config import DataConfig
 from gtscale.data import arrays, limits
 from gtscale.data.arrays import Array
+from gtscale.data.compression import check_promise, open_unpacked
 from gtscale.data.source import EdgeChunk, EdgeSet, NodeSet, Origin
 from gtscale.errors import UserError
 
 Line = tuple[int, list[int]]  # Its number in the file, and its values.
+
+_NOT_METIS = re.compile(r"[^-+0-9\s]|[0-9]{19}")  # Python's `int` would take `1_0`, and numbers past 64 bits.
 
 
 def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, EdgeSet]:
@@ -26,16 +31,19 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
         raise UserError(f"{path}, line {number}: this is not a METIS header. Write 'nodes edges [format [weights]]'.")
     limits.check_nodes(nodes, str(path))
     has_size, has_weights, edge_width = map(int, f"{code:03}")
-    node_width = has_size + has_weights * weights
+    node_width = has_size + has_weights * max(weights, 1)  # The format promises a weight, even if the count says 0.
     limits.check_width(node_width, str(path))
+    check_promise(nodes * max(1, node_width), path, path)
 
-    features = np.zeros((nodes, node_width), np.float32)  # It is filled as the edges are read.
+    features: list[Array] = []  # It is filled as the edges are read.
     warnings: list[str] = []
 
     def edges() -> Iterator[EdgeChunk]:
         node = entries = 0
         for block in _blocks(_node_lines(lines, nodes, path)):
-            yield (chunk := _parse(block, node, features, edge_width, path))
+            node_weights, chunk = _parse(block, node, nodes, node_width, edge_width, path)
+            features.append(node_weights)
+            yield chunk
             node, entries = node + len(block), entries + len(chunk.sources)
         if entries != 2 * pairs:
             warnings.append(
@@ -47,15 +55,17 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
 
 
 def _lines(path: Path) -> Iterator[Line]:
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        for number, line in enumerate(file, 1):
+    with open_unpacked(path) as file:
+        for number, line in enumerate(io.TextIOWrapper(file, "utf-8-sig", errors="replace"), 1):
             if line.lstrip().startswith("%"):
                 continue
             try:
+                if _NOT_METIS.search(line):
+                    raise ValueError
                 yield number, list(map(int, line.split()))
             except ValueError:
                 raise UserError(
-                    f"{path}, line {number}: {line.strip()[:40]!r} is not METIS text. Write whole numbers "
+                    f"{path}, line {number}: {line.strip()[:40]!r} is not METIS text. Write whole numbers of up to 18 digits, "
                     "separated by spaces, in UTF-8, and start comments with %."
                 ) from None
 
@@ -90,9 +100,10 @@ def _blocks(lines: Iterator[Line]) -> Iterator[list[Line]]:
         yield block
 
 
-def _parse(block: list[Line], first_node: int, features: Array, edge_width: int, path: Path) -> EdgeChunk:
-    """Return the edges that a block of lines lists, and write its nodes' weights into `features`."""
-    nodes, node_width = features.shape
+def _parse(
+    block: list[Line], first_node: int, nodes: int, node_width: int, edge_width: int, path: Path
+) -> tuple[Array, EdgeChunk]:
+    """Return the weights of a block of lines' nodes, and the edges that it lists."""
     step = 1 + edge_width
     for number, values in block:
         if len(values) < node_width or (len(values) - node_width) % step:
@@ -101,7 +112,7 @@ def _parse(block: list[Line], first_node: int, features: Array, edge_width: int,
             raise UserError(
                 f"{path}, line {number}: there is no node {wrong[0]}; they run from 1 to {nodes}. Correct it."
             )
-    features[first_node : first_node + len(block)] = [values[:node_width] for _, values in block]
+    weights = np.array([values[:node_width] for _, values in block], np.float64)
     entries = np.fromiter(chain.from_iterable(values[node_width:] for _, values in block), np.float64).reshape(-1, step)
     sources = first_node + np.repeat(np.arange(len(block)), [(len(values) - node_width) // step for _, values in block])
-    return EdgeChunk(sources, entries[:, 0].astype(np.int64) - 1, entries[:, 1:] if edge_width else None)
+    return weights, EdgeChunk(sources, entries[:, 0].astype(np.int64) - 1, entries[:, 1:] if edge_width else None)

@@ -1,4 +1,4 @@
-"""An `.npz` file that holds a graph as named arrays, or as a sparse matrix saved by SciPy."""
+"""An `.npz` file that holds a graph as named arrays, as a matrix saved by SciPy, or as the GNN benchmark's do."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -32,7 +32,27 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
     archive = NpzArchive(origin.path, scratch)
     if "format" in archive and "shape" in archive:
         return matrix.from_archive(archive)
+    if "adj_indptr" in archive and not any(name in archive for name in _NAMES["edges"]):
+        return _from_gnn_benchmark(archive, origin, config)
     return from_named_arrays(archive, origin, config)
+
+
+def _from_gnn_benchmark(archive: NpzArchive, origin: Origin, config: DataConfig) -> tuple[NodeSet, EdgeSet]:
+    """Read the layout of Shchur et al.'s benchmark, in which the features and the labels may be sparse or dense."""
+    nodes, edges = matrix.from_csr(matrix.csr_in(archive, "adj_"), archive.path)
+    if "attr_indptr" in archive:
+        nodes.features = matrix.csr_in(archive, "attr_")
+    elif "attr_matrix" in archive:
+        nodes.features = as_matrix(archive["attr_matrix"], nodes.count, f"{archive.path}, array 'attr_matrix'")
+    if "labels_indptr" in archive:
+        sparse_labels = matrix.csr_in(archive, "labels_")
+        limits.check_width(sparse_labels.shape[-1], f"{archive.path}, array 'labels_shape',", limits.MAX_CLASSES)
+        nodes.labels = sparse_labels.toarray()
+    elif "labels" in archive:
+        nodes.labels = archive["labels"]
+    if unused := archive.unread():
+        nodes.warnings.append(f"{origin.path}: these arrays are not used: {quoted_list(unused)}.")
+    return nodes, edges
 
 
 def from_named_arrays(

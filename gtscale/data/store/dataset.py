@@ -44,6 +44,7 @@ class Dataset:
         fingerprint: A hash of the graph's content, by which a run recognises the graph that it was trained on.
         report: The figures that `gtscale prepare` prints.
         warnings: Sentences about whatever in the source looks like a mistake.
+        weight_map: If the one edge feature is a standardised weight, the factor and the term that undo its centring.
 
     Example:
         >>> from gtscale.config import DataConfig
@@ -71,6 +72,7 @@ class Dataset:
     warnings: list[str]
     # Text ids as offsets and UTF-8 bytes, or the number of the first row.
     _ids: tuple[NDArray[np.int64], NDArray[np.uint8]] | int = 0
+    weight_map: list[float] | None = None
 
     @property
     def num_nodes(self) -> int:

@@ -11,8 +11,8 @@ from gtscale.data.arrays import Array
 from gtscale.data.store.npy import memory_map
 from gtscale.errors import UserError
 
-# Raise this when the arrays change, or when a reader would give other arrays for the same files. It is hashed into
-# the names of the stores' folders, so every graph is then prepared again.
+# Raise this when the layout of the arrays changes. It is hashed into the names of the stores' folders, so every graph
+# is then prepared again. For a reader that gives other arrays for the same files, see `loading._revision`.
 FORMAT = 2
 # Raise this when `node_sets` or `edge_sets` change in meaning. The folders keep their names.
 SETS_VERSION = 1
@@ -67,6 +67,7 @@ class Manifest:
     first_id: int | None  # None if the ids are text.
     warnings: list[str]
     report: dict[str, Any]  # The fields of `Report` that do not depend on the split.
+    weight_map: list[float] | None = None  # See `Dataset`.
     format: int = FORMAT
     sets_version: int = SETS_VERSION
 

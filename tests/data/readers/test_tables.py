@@ -129,7 +129,7 @@ def test_an_unknown_id_is_refused_with_file_and_row(tmp_path, unknown):
         "An export",
         "",
         "source,target",
-        *["3,7", "", "  ", "# note", "12,3"] * 400,
+        *["3,7", "", "  ", ",,", "12,3"] * 400,
         f"7,{unknown}",
         "98,3",
     ]
@@ -250,7 +250,7 @@ def test_a_pattern_leaves_out_the_index_that_pandas_saves(tmp_path):
 
 
 def test_files_that_are_not_read_as_parts_are_named(tmp_path):
-    for name in ("0.csv", "1.csv.xz", "_SUCCESS"):
+    for name in ("0.csv", "1.csv.rar", "_SUCCESS"):
         write(tmp_path / "e" / name, "from,to\na,b\nb,a\n")
     (warning,) = dataset(edges=tmp_path / "e").warnings
-    assert "not read: '1.csv.xz'." in warning
+    assert "not read: '1.csv.rar'." in warning

@@ -1,6 +1,7 @@
 """Some rows of a table, read as ids, text or numbers. A cell that does not fit is named by file and row."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gtscale.data.arrays import Array
-from gtscale.data.readers.tables.number_format import MISSING, NumberFormat
+from gtscale.data.readers.tables.number_format import BARE_LIST, LIST_SEPARATOR, MISSING, NumberFormat
+from gtscale.data.readers.tables.reading import Reading
 from gtscale.errors import UserError
 
 
@@ -21,6 +23,7 @@ class Batch:
     columns: dict[str, pa.Array]
     rows: Array  # Each row's number in the file.
     number_format: NumberFormat
+    reading: Reading
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -42,35 +45,57 @@ class Batch:
         """Return a column as ids, which are text and never empty."""
         cells = self.columns[name]
         if pa.types.is_floating(cells.type):  # pandas makes floats of whole numbers, which would print as 1e+15.
+            exact = 2.0 ** (np.finfo(cells.type.to_pandas_dtype()).nmant + 1)
+            cells = cells.cast(pa.float64())
             whole = pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**53)).fill_null(False)
             if (row := pc.index(whole, False).as_py()) >= 0:
                 raise self.error(name, row, "is not an exact id. Store the ids as text or integers.")
+            if pc.any(pc.greater_equal(pc.abs(cells), exact)).as_py():
+                self.reading.warn(
+                    f"{self.path}: column {name!r} holds floats that round ids from {exact:,.0f} on, so several nodes "
+                    "may have become one. Store the ids as text or integers."
+                )
             cells = cells.cast(pa.int64())
+        elif pa.types.is_decimal(cells.type) and cells.type.scale and not self.reading.first_release:
+            # Arrow would print 7 as `7.000`, and 0 as `0E-10`.
+            cells = pa.array([None if x is None else f"{x:f}".rstrip("0").rstrip(".") for x in cells.to_pylist()])
+        elif getattr(cells.type, "extension_name", None) == "arrow.uuid":
+            cells = pa.array([x and str(x) for x in cells.to_pylist()])
         ids = self._strings(name, cells)
+        ids = as_integers(ids) if self.reading.integer_ids else ids
         if (row := pc.index(pc.binary_length(ids), 0).as_py()) >= 0:
             raise self.error(name, row, "should hold an id. Fill it in or remove the row.")
         return ids
 
-    def width(self, name: str) -> int | None:
+    def width(self, name: str, bare_lists: bool) -> int | None:
         """Return the number of values in the column's first filled cell, or None if no cell is filled."""
-        if (lists := self._lists(name)) is not None:
+        if (lists := self._lists(name, bare_lists and self._holds_bare_lists(name))) is not None:
             lengths = pc.list_value_length(lists).drop_null()
             return next(iter(lengths.filter(pc.greater(lengths, 0))[:1].to_pylist()), None)
         cells = self.columns[name]
-        gaps = _is_missing(cells) if _is_text(cells) else cells.is_null()
+        gaps = _is_missing(cells) if is_text(cells) else cells.is_null(nan_is_null=True)
         return None if pc.all(gaps).as_py() else 1
 
+    def holds_numbers(self, name: str) -> bool:
+        """Tell whether the column could be a feature."""
+        trial = replace(self, number_format=NumberFormat(self.number_format.mark, None), reading=Reading())
+        try:
+            trial.features({name: trial.width(name, bare_lists=True) or 1})
+        except UserError:
+            return False
+        return True
+
     def features(self, widths: dict[str, int]) -> Array:
-        """Return the columns that `widths` names side by side, as float32."""
+        """Return the columns that `widths` names side by side."""
         parts = self.numbers(widths, "Correct it, or leave the column out of the features.")
         for name, part in zip(widths, parts, strict=True):
             if (too_large := np.abs(part) > np.finfo(np.float32).max).any():
                 raise self.error(name, int(too_large.any(axis=1).argmax()), "is infinite in float32. Correct it.")
-        return np.concatenate(parts, axis=1, dtype=np.float32)
+        return np.concatenate(parts, axis=1, dtype=self.reading.feature_type)
 
     def numbers(self, widths: dict[str, int], fix: str) -> list[Array]:
         """Return each column as `[rows, width]`, with NaN for a missing value. `fix` ends the message for a word."""
-        lists = {name: self._lists(name) for name in widths}
+        lists = {name: self._lists(name, width > 1) for name, width in widths.items()}
         self.find_decimal_mark([name for name in widths if lists[name] is None])
         return [
             self._scalars(name, width, fix) if lists[name] is None else self._vectors(name, lists[name], width)
@@ -79,17 +104,42 @@ class Batch:
 
     def find_decimal_mark(self, names: list[str]) -> None:
         """Take the file's decimal mark from these columns if they show it. Raise `UserError` for a doubtful cell."""
-        text = {name: self.columns[name] for name in names if _is_text(self.columns[name])}
+        text = {name: self.columns[name] for name in names if is_text(self.columns[name])}
+        was_open, decimal = self.number_format.mark is None, f"{self.key}.decimal"
         if doubt := self.number_format.find_mark(text):
-            problem = f"may have three decimals or be over a thousand. Set {self.key}.decimal to '.' or ','."
+            problem = f"may have three decimals or be over a thousand. Set {decimal}='.' or {decimal}=','."
             raise self.error(*doubt, problem)
+        if was_open and (mark := self.number_format.mark) and not self.number_format.is_continental:
+            for name in text:
+                if (cells := self._list_like(name)) and "," in (cell := cells[0].as_py()):
+                    fix = f"set {decimal}='.'" if mark == "," else "put them in square brackets"
+                    self.reading.warn(
+                        f"{self.path}, column {name!r}: cells such as {cell!r} are ambiguous, and each is read as one "
+                        f"number. If they are lists, {fix}. If not, {decimal}={mark!r} confirms it."
+                    )
+                    break
+
+    def _list_like(self, name: str) -> pa.Array | None:
+        """Return the filled cells of a text column if each could be a list without brackets."""
+        cells = self.columns[name]
+        if not is_text(cells) or re.fullmatch(r"[-+.\d]*\d", cells[0].as_py() or ""):
+            return None
+        filled = cells.filter(pc.invert(_is_missing(cells)))
+        return filled if pc.all(pc.match_substring_regex(filled, BARE_LIST)).as_py() else None
+
+    def _holds_bare_lists(self, name: str) -> bool:
+        """Tell whether the column's cells are lists without brackets, and cannot be numbers."""
+        cells, marks = self._list_like(name), self.number_format.mark or ".,"
+        return cells is not None and all(NumberFormat(mark, None).parse(cells)[1] is not None for mark in marks)
 
     def _scalars(self, name: str, width: int, fix: str) -> Array:
         cells = self.columns[name]
-        if _is_text(cells):
+        if is_text(cells):
             values, wrong = self.number_format.parse(cells)
             if wrong is not None:
                 mark = f" with the decimal mark {self.number_format.mark!r}" if self.number_format.mark else ""
+                if self._list_like(name):
+                    fix = f"If the column holds lists, set {self.key}.decimal='.'."
                 raise self.error(name, int(wrong.argmax()), f"is not a number{mark}. {fix}")
         else:
             values = self._floats(name, cells)
@@ -105,22 +155,22 @@ class Batch:
             row = int(odd.argmax())
             raise self.error(name, row, f"has {lengths[row]} values, but the first list has {width}. Make them equal.")
         items, filled = lists.flatten(), np.flatnonzero(lengths)
-        values, wrong = NumberFormat(".", None).parse(items) if _is_text(items) else (self._floats(name, items), None)
+        values, wrong = NumberFormat(".", None).parse(items) if is_text(items) else (self._floats(name, items), None)
         if wrong is not None:
             raise self.error(name, int(filled[wrong.argmax() // width]), "is not a list of numbers. Correct it.")
         matrix = np.full((len(lists), width), np.nan)
         matrix[filled] = values.reshape(-1, width)
         return matrix
 
-    def _lists(self, name: str) -> pa.Array | None:
-        """Return the column as lists if it holds them: Parquet's own, or text such as `[1, 2]` or `[1. 2.]`."""
+    def _lists(self, name: str, bare: bool) -> pa.Array | None:
+        """Return the column as lists if it holds them: Parquet's own, text such as `[1. 2.]`, or `1,2` if `bare`."""
         cells = self.columns[name]
         if isinstance(cells.type, pa.ListType | pa.LargeListType | pa.FixedSizeListType):
             return cells
-        if not _is_text(cells) or not pc.any(pc.starts_with(cells, "[")).as_py():
+        if not is_text(cells) or not (bare or pc.any(pc.starts_with(cells, "[")).as_py()):
             return None
         inner = pc.utf8_trim(cells, "[] \t\r\n")
-        return pc.split_pattern_regex(pc.if_else(_is_missing(inner), None, inner), r"\s*[,;]\s*|\s+")
+        return pc.split_pattern_regex(pc.if_else(_is_missing(inner), None, inner), LIST_SEPARATOR)
 
     def _floats(self, name: str, cells: pa.Array) -> Array:
         return self._cast(name, cells, pa.float64(), "numbers, booleans or lists of them").to_numpy(
@@ -136,6 +186,11 @@ class Batch:
         except pa.ArrowException:
             held = self.columns[name].type
             raise UserError(f"{self.path}: column {name!r} holds {held} values. Convert it to {wanted}.") from None
+
+
+def as_integers(ids: pa.Array) -> pa.Array:
+    """Return the ids with `2.0` spelled `2`."""
+    return pc.replace_substring_regex(ids, r"^(-?\d+)\.0+$", r"\1")
 
 
 def error_at(batches: list[Batch], name: str, position: int, problem: str) -> UserError:
@@ -164,7 +219,7 @@ def distinct_ids(batches: list[Batch], name: str) -> pa.Array:
     return ids
 
 
-def _is_text(cells: pa.Array) -> bool:
+def is_text(cells: pa.Array) -> bool:
     return bool(pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
 
 

@@ -3,12 +3,13 @@
 import csv
 import io
 import re
-from collections import deque
+import weakref
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from itertools import count, islice
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 import numpy as np
 import pyarrow as pa
@@ -17,69 +18,126 @@ import pyarrow.csv
 
 from gtscale.config import TableFile
 from gtscale.data.arrays import Array
+from gtscale.data.compression import codec, open_unpacked, require_text
+from gtscale.data.messages import plural, setting
+from gtscale.data.readers.tables.layout import COMMENT, MARKS, Layout, single_spaced
+from gtscale.data.readers.tables.reading import Reading
 from gtscale.errors import UserError
 
 BLOCK_BYTES = 1 << 22
 
-_SEPARATORS = (",", "\t", ";", "|", " ")
-_HEAD_LINES = 64
-_COMMENTS = ("#", "%")
-
-Row = tuple[str, int, list[str]]  # A separator, a line's number from 0, and the cells that they make.
-
-
-@lru_cache(maxsize=1 << 16)
-def normalize_name(name: str) -> str:
-    """Return a column's name without the differences that nobody means: case, padding, and spaces for `_`."""
-    return re.sub(r"[\s_]+", "_", name.strip().removeprefix("# ").strip()).casefold()
+_HEAD_LINES, _MOST_HEAD_COMMENTS = 64, 1024
+# A comma cuts such a line in the wrong place: `1 2 0,5`, or `1 2 {'a': 1, 'b': 2}` as NetworkX writes it.
+_COMMA_IN_THIRD_CELL = re.compile(r"[^\s,|]+([ |]) *[^\s,|]+\1+(-?\d+,\d+\s*$|\{)")
 
 
 class CsvFile:
-    """One text part of a table. Its separator and header are found in its first lines, and Arrow parses the rest."""
+    """One text part of a table. Its layout is found in its first lines, and Arrow parses the rest.
 
-    def __init__(self, path: Path, spec: TableFile, key: str, expected: Sequence[str]) -> None:
-        self.path, self._spec, self._key = path, spec, key
-        with self._explain_errors(), self._open_text() as file:
+    Attributes:
+        preamble: The lines above the header or the first row.
+        lines: How many lines of each kind the last complete `read` found.
+    """
+
+    def __init__(self, path: Path, spec: TableFile, key: str, expected: Sequence[str], reading: Reading) -> None:
+        self.path, self._spec, self._key, self._reading = path, spec, key, reading
+        self._source, self._encoding = path, spec.encoding  # What Arrow reads, which may become a plain copy.
+        require_text(path)
+        head = self._read_head()
+        self._block = max(BLOCK_BYTES, 4 * _HEAD_LINES * max(map(len, head), default=0))  # It must hold any one row.
+
+        self.layout = Layout(head, spec, expected, reading.first_release)
+        self.separator, line, cells = self.layout.top
+        self.preamble, self._head_rows = head[:line], line + spec.header
+        self.columns = list(cells) if spec.header else [str(k + 1) for k in range(len(cells))]
+        self.lines: Counter[str] = Counter()
+        if not cells:
+            return
+        if self.layout.rows and all(len(row) == len(cells) + 1 and not row[-1] for row in self.layout.rows):
+            self.columns.append("")  # Each row ends with a separator.
+        self._has_rows = len(head) > self._head_rows
+        self._has_comments = not reading.first_release and (not spec.header or bool(re.match(COMMENT, head[line])))
+        self._quotes_checked = False
+        if not reading.first_release:
+            self._check_top(head[line])
+        self._copy_if_needed()
+
+    def _read_head(self) -> list[str]:
+        with self._open_text() as file:
             head = [line.removeprefix("\ufeff") for line in islice(file, _HEAD_LINES)]
+            while len(head) < _MOST_HEAD_COMMENTS and all(line.startswith(MARKS) for line in head[-8:]):
+                if not (more := list(islice(file, _HEAD_LINES))):
+                    break
+                head += more
             if any("\0" in line for line in head):  # A NUL would silently make a second node or class of a name.
                 raise UnicodeError
-        self._block = max(BLOCK_BYTES, 4 * sum(map(len, head)))  # A block must hold any one row.
+        return head
 
-        self.separator, line, cells = _header(head, spec, expected) if spec.header else _first_row(head, spec)
-        self._head_rows = line + spec.header
-        self.columns = cells if spec.header else [str(k + 1) for k in range(len(cells))]
-        body = [_cells(text, self.separator) for text in head[self._head_rows :] if text.strip()]
-        if body and all(len(row) == len(cells) + 1 and not row[-1] for row in body):
-            self.columns.append("")  # Each row ends with a separator.
-        self._has_rows = bool(body) or len(head) == _HEAD_LINES
-        self._quotes_checked = False
+    def _check_top(self, top: str) -> None:
+        """Refuse a separator that is in doubt, and point out the lines above `top` that look like rows."""
+        if not self._spec.separator and (match := _COMMA_IN_THIRD_CELL.match(top)) and self.separator == ",":
+            other = setting(f"{self._key}.separator", "space" if match[1] == " " else match[1])
+            raise UserError(
+                f"{self.path}, row {len(self.preamble) + 1}: {top.strip()[:80]!r} can be cut in two ways. "
+                f"Set {other}, or {self._key}.separator=',' if commas separate the cells."
+            )
+        rows = (self.layout.row(k, self.separator) for k, x in enumerate(self.preamble) if not re.match(COMMENT, x))
+        if full := [row.line for row in rows if 1 < sum(map(bool, row.cells)) == len(self.layout.top.cells)]:
+            fix = "Move data below the header" if self._spec.header else "Quote an id that starts with # or %"
+            self._reading.warn(
+                f"{self.path}: {plural(len(full), 'line')} of the table's width, such as "
+                f"{self.preamble[full[0]].strip()[:80]!r}, taken for a title or comment and left out. {fix}."
+            )
+
+    def _copy_if_needed(self) -> None:
+        """Give Arrow a plain copy of what it cannot parse itself: xz, or cells between runs of spaces and tabs."""
+        collapses = self.separator == " " and not self._reading.first_release and any(map(_has_runs, self._blocks()))
+        if not collapses and codec(self.path) != "xz":
+            return
+        with NamedTemporaryFile("w", encoding="utf-8", newline="", dir=self._reading.scratch, delete=False) as copy:
+            weakref.finalize(self, Path(copy.name).unlink, missing_ok=True)
+            for block in self._blocks():
+                lines = io.StringIO(block, newline="")
+                copy.write("".join(single_spaced(x, len(self.columns)) for x in lines) if collapses else block)
+        self._source, self._encoding = Path(copy.name), "utf-8"
+
+    def _blocks(self) -> Iterator[str]:
+        with self._open_text() as file:
+            while block := file.read(self._block) + file.readline():
+                yield block
 
     def read(self, positions: list[int]) -> Iterator[tuple[list[pa.Array], Array]]:
         """Yield the trimmed columns at `positions` a batch at a time, with the row numbers that a spreadsheet shows."""
+        lines = Counter(map(self._kind_above, self.preamble)) + Counter(header=int(self._spec.header))
         if not self._has_rows:
+            self.lines = lines
             return
         names = [str(k) for k in range(len(self.columns))]
         skipped_rows: deque[int] = deque()
         ragged: list[pyarrow.csv.InvalidRow] = []
 
         def on_ragged_row(row: pyarrow.csv.InvalidRow) -> str:
-            if row.text.strip(f' \t"{self.separator}') and not row.text.startswith(_COMMENTS):
+            is_comment = self._has_comments and re.match(COMMENT, row.text)
+            is_comment = is_comment or (self._reading.first_release and row.text.startswith(MARKS))
+            if not is_comment and not self._is_blank(row.text):
                 ragged.append(row)
                 return "error"
+            lines["comment" if is_comment else "blank line"] += 1
             skipped_rows.append(row.number)
             return "skip"
 
         next_row = self._head_rows + 1
         with (
             self._explain_errors(ragged),
+            open_unpacked(self._source) as file,
             pyarrow.csv.open_csv(
-                self.path,
+                file,
                 pyarrow.csv.ReadOptions(
                     use_threads=False,  # With threads, Arrow does not number the ragged rows.
                     block_size=self._block,
                     skip_rows=self._head_rows,
                     column_names=names,
-                    encoding=self._spec.encoding,
+                    encoding=self._encoding,
                 ),
                 pyarrow.csv.ParseOptions(
                     delimiter=self.separator,
@@ -95,14 +153,24 @@ class CsvFile:
                 while skipped_rows and skipped_rows[0] <= rows[-1]:
                     rows[np.searchsorted(rows, skipped_rows.popleft()) :] += 1
                 next_row = rows[-1] + 1
-                if not self._quotes_checked and any(map(_has_line_break, batch.columns)):
+                if not self._quotes_checked and any(_holds(cells, b"\n", b"\r") for cells in batch.columns):
                     self._check_quotes()
-                if (keep := self._rows_to_keep(batch)) is not None:
+                if (keep := self._rows_to_keep(batch, lines)) is not None:
                     batch, rows = batch.filter(keep), rows[keep]
+                lines["row"] += len(rows)
                 yield [pc.utf8_trim_whitespace(batch.column(k)) for k in positions], rows
+        self.lines = lines
 
-    def _open_text(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(pa.input_stream(self.path), self._spec.encoding, newline="")
+    def _is_blank(self, line: str) -> bool:
+        return not line.strip(f' \t\r\n"{self.separator}')
+
+    def _kind_above(self, line: str) -> str:
+        return "blank line" if self._is_blank(line) else "comment" if line.startswith(MARKS) else "title"
+
+    @contextmanager
+    def _open_text(self) -> Iterator[io.TextIOWrapper]:
+        with self._explain_errors(), open_unpacked(self._source) as file:
+            yield io.TextIOWrapper(file, self._encoding, newline="")
 
     def _check_quotes(self) -> None:
         """Refuse a stray quote, which Arrow would let swallow the rows up to the next quote or the end."""
@@ -123,28 +191,28 @@ class CsvFile:
             csv.field_size_limit(limit)
         self._quotes_checked = True
 
-    def _rows_to_keep(self, batch: pa.RecordBatch) -> Array | None:
-        """Return a mask that drops empty rows and repeats of the header, or None if there are none."""
-        empty = np.ones(len(batch), bool)
-        repeat = np.full(len(batch), self._spec.header and len(self.columns) > 1)
+    def _rows_to_keep(self, batch: pa.RecordBatch, lines: Counter[str]) -> Array | None:
+        """Count empty rows, comments and repeats of the header, and return a mask that drops them, if there are any."""
+        comment, empty = np.zeros(len(batch), bool), np.ones(len(batch), bool)
+        if self._has_comments and _holds(batch.column(0), b"#", b"%"):
+            comment = pc.match_substring_regex(batch.column(0), COMMENT).to_numpy(zero_copy_only=False)
+        repeat = ~comment & (self._spec.header and len(self.columns) > 1)
         for name, column in zip(self.columns, batch.columns, strict=True):
             cells = pc.utf8_trim_whitespace(column)
             empty &= pc.equal(cells, "").to_numpy(zero_copy_only=False)
             repeat &= pc.equal(cells, name).to_numpy(zero_copy_only=False)
             if not (empty.any() or repeat.any()):
-                return None
-        return ~(empty | repeat)
+                break
+        lines.update({"comment": int(comment.sum()), "blank line": int(empty.sum()), "header": int(repeat.sum())})
+        return ~dropped if (dropped := comment | empty | repeat).any() else None
 
     @contextmanager
     def _explain_errors(self, ragged: Sequence[pyarrow.csv.InvalidRow] = ()) -> Iterator[None]:
         try:
             yield
-        except (UnicodeError, pa.ArrowException, OSError) as error:
+        except (UnicodeError, pa.ArrowException) as error:
             if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
-                message = (
-                    f"{self.path} is not {self._spec.encoding} text. Save it as UTF-8, or set {self._key}.encoding: "
-                    "cp1252 for a Western Windows file, utf-16 for Excel's 'Unicode Text'."
-                )
+                message = f"{self.path} is not {self._spec.encoding} text. Save it as UTF-8{self._encoding_advice()}."
             elif ragged:
                 row = ragged[0]
                 message = (
@@ -158,44 +226,23 @@ class CsvFile:
                 message = f"Cannot read {self.path}: {error}. Write or copy it again."
             raise UserError(message) from None
 
-
-def _header(head: list[str], spec: TableFile, expected: Sequence[str]) -> Row:
-    """Return the row that names the most expected columns or, failing that, the fullest."""
-    wanted = set(map(normalize_name, expected))
-
-    def likeness(row: Row) -> tuple[int, bool, bool, int]:
-        separator, _, cells = row
-        named = len(wanted.intersection(map(normalize_name, cells)))
-        return named, len(cells) > 1 or named > 0, separator != " ", 0 if named else sum(map(bool, cells))
-
-    return max(_readings(head, spec), key=likeness, default=(",", 0, []))
-
-
-def _first_row(head: list[str], spec: TableFile) -> Row:
-    """Return the first row of a file that has no header."""
-
-    def likeness(row: Row) -> tuple[int, bool, bool, bool]:
-        separator, line, cells = row
-        unsplit = any(";" in cell for cell in cells[:1]) or "\t" in "".join(cells)  # `a;b;0,5`, cut at its comma.
-        return -line, len(cells) > 1, separator != " ", not unsplit
-
-    rows = (row for row in _readings(head, spec) if not head[row[1]].startswith(_COMMENTS))
-    return max(rows, key=likeness, default=(",", 0, []))
+    def _encoding_advice(self) -> str:
+        if not self._key.startswith("data."):  # Only a graph's tables have the key.
+            return ""
+        with open_unpacked(self.path) as file:
+            start = file.read(2)
+        if start in (b"\xff\xfe", b"\xfe\xff"):
+            return f", or set {self._key}.encoding=utf-16"
+        if b"\0" in start:
+            return f", or set {self._key}.encoding=utf-16-{'le' if start[0] else 'be'}"
+        return f", or set {self._key}.encoding=cp1252 for a Western Windows file, or else name its encoding there"
 
 
-def _readings(head: list[str], spec: TableFile) -> Iterator[Row]:
-    """Yield every line that is not empty, split by every separator that the file might have."""
-    for separator in [spec.separator] if spec.separator else _SEPARATORS:
-        yield from ((separator, k, _cells(line, separator)) for k, line in enumerate(head) if line.strip())
+def _has_runs(lines: str) -> bool:
+    """Tell whether these lines have a tab, or a space that is not alone between two cells."""
+    return " " in (lines[0], lines[-1]) or any(run in lines for run in ("\t", "  ", " \n", " \r", "\n ", "\r "))
 
 
-def _has_line_break(cells: pa.Array) -> bool:
+def _holds(cells: pa.Array, *characters: bytes) -> bool:
     text = cells.buffers()[2].to_pybytes()  # Many times faster than a search of each cell.
-    return b"\n" in text or b"\r" in text
-
-
-def _cells(line: str, separator: str) -> list[str]:
-    try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=separator))]
-    except csv.Error:  # A cell beyond the module's size limit: this is not the separator.
-        return []
+    return any(character in text for character in characters)

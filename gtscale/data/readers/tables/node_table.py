@@ -1,5 +1,8 @@
 """The node table: ids, splits and features. Its rows set the order of the nodes."""
 
+import re
+from itertools import islice
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,11 +10,13 @@ import pyarrow.compute as pc
 from gtscale.config import NodeTable
 from gtscale.data import limits
 from gtscale.data.arrays import Array
-from gtscale.data.messages import quoted_list
+from gtscale.data.messages import quoted_list, setting
 from gtscale.data.readers.tables.batch import Batch, distinct_ids
 from gtscale.data.readers.tables.label_columns import read_labels
-from gtscale.data.readers.tables.number_format import MISSING
-from gtscale.data.readers.tables.table import Table
+from gtscale.data.readers.tables.layout import normalize_name
+from gtscale.data.readers.tables.number_format import MISSING, NumberFormat
+from gtscale.data.readers.tables.reading import Reading
+from gtscale.data.readers.tables.table import MASK_NAME, Table
 from gtscale.data.source import NodeSet
 from gtscale.data.splits import TEST, TRAIN, VAL
 from gtscale.errors import UserError
@@ -22,13 +27,16 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing"), TEST),
     **dict.fromkeys((*MISSING, "unused", "unlabelled", "unlabeled"), 0),
 }
+_PARTS = pa.array([word for word, flag in _SPLIT_WORDS.items() if flag])
+_NAMED_MASK = re.compile(r".*?(train|val|test)\D*(\d*)")  # Among the split's columns, a plain `train` is one too.
 _FOOTERS = ("total", "totals", "grand total", "sum")
 
 
-def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...]) -> NodeSet:
-    table = Table(spec, "data.nodes", [spec.id, *spec.label, *spec.split])
+def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading: Reading) -> NodeSet:
+    table = Table(spec, "data.nodes", [spec.id, *spec.label, *spec.split], reading)
     id_column = table.column(spec.id, "id")
-    split_columns = [table.column(name, "split") for name in spec.split]
+    table.check_header([id_column])
+    split_columns = table.matching(spec.split, "split", besides=[id_column])
     label_columns = table.matching(spec.label, "label", besides=[id_column, *split_columns])
     roles = [id_column, *label_columns, *split_columns]
     widths = table.feature_widths(besides=roles)
@@ -40,24 +48,56 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...]) -> NodeS
     batches = list(table.batches(roles))
     limits.check_nodes(sum(map(len, batches)), str(spec.path))
     ids = distinct_ids(batches, id_column)
-    nodes = NodeSet(len(ids), ids=ids)
+    nodes = NodeSet(len(ids), ids=ids, warnings=reading.warnings, lines=table.lines)
     if label_columns:
-        nodes.labels = read_labels(batches, table.widths(label_columns), label_kind, unlabelled, nodes.warnings)
+        bare_lists = label_kind not in ("binary", "multiclass") and not reading.first_release
+        label_widths = {name: width or 1 for name, width in table.widths(label_columns, bare_lists).items()}
+        nodes.labels = read_labels(batches, label_widths, label_kind, unlabelled, nodes.warnings)
         if np.isnan(nodes.labels.values).all():
             nodes.warnings.append(f"{spec.path}: there is no label in {quoted_list(label_columns, 4)}.")
     if (last := ids[-1].as_py()).casefold().strip(":") in _FOOTERS:
         nodes.warnings.append(f"{spec.path}: the last row, {last!r}, is a node. Remove it if it is a sum.")
     if split_columns:
-        nodes.splits = np.stack(
-            [np.concatenate([_split_flags(batch, name) for batch in batches]) for name in split_columns]
+        nodes.splits = _splits(batches, split_columns)
+    elif masks := [name for name in table.others([*roles, *widths], masks=True) if _as_mask(name, MASK_NAME)]:
+        nodes.warnings.append(
+            f"{spec.path}: the split is random, although there are masks. To use them, set "
+            f"{setting('data.nodes.split', masks)}."
         )
     if widths:
         nodes.features = (batch.features(widths) for batch in table.batches(list(widths)))
-    elif unused := [name for name in table.columns if name and name not in roles]:
+    elif unused := table.others(roles):
+        first = next(table.batches(unused))
+        numeric = list(islice(filter(first.holds_numbers, unused), 4))
+        fix = setting("data.nodes.features", numeric) if numeric else "data.nodes.features, once they are numbers"
         nodes.warnings.append(
-            f"{spec.path}: no column is a feature. To use {quoted_list(unused, 4)}, set data.nodes.features."
+            f"{spec.path}: no column is a feature. To use {quoted_list(numeric or unused, 4)}, set {fix}."
         )
     return nodes
+
+
+def _splits(batches: list[Batch], names: list[str]) -> Array:
+    """Return `[splits, nodes]` flags. A column of words is one split, and so are the masks that share a number."""
+    splits: dict[object, Array] = {}
+    for position, name in enumerate(names):
+        mask = _as_mask(name, _NAMED_MASK)
+        if mask and not any(pc.any(pc.is_in(pc.utf8_lower(x.text(name)), _PARTS)).as_py() for x in batches):
+            flags = np.concatenate([_mask(batch, name) for batch in batches]) * np.uint8(_SPLIT_WORDS[mask[1]])
+            splits[mask[2]] = splits.get(mask[2], 0) | flags
+        else:
+            splits[position] = np.concatenate([_split_flags(batch, name) for batch in batches])
+    return np.stack(list(splits.values()))
+
+
+def _as_mask(name: str, pattern: re.Pattern[str]) -> re.Match[str] | None:
+    return pattern.fullmatch(normalize_name(name))
+
+
+def _mask(batch: Batch, name: str) -> Array:
+    values, is_word = NumberFormat(".", None).parse(batch.text(name))
+    if (wrong := ~np.isin(np.nan_to_num(values), (0, 1)) | (is_word if is_word is not None else False)).any():
+        raise batch.error(name, int(wrong.argmax()), "does not belong in a mask. Write true or false.")
+    return values == 1
 
 
 def _split_flags(batch: Batch, name: str) -> Array:

@@ -9,6 +9,9 @@ from gtscale.data.arrays import Array
 
 MISSING = ("", "nan", "na", "n/a", "#n/a", "<na>", "null", "none", r"\n", "?", "-")
 NUMBER = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
+LIST_SEPARATOR = r"\s*[,;]\s*|\s+"
+_ITEM = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|nan)"
+BARE_LIST = f"(?i)^{_ITEM}(({LIST_SEPARATOR}){_ITEM})+$"  # Such as `0.5,1.5`, but also `2,7` and `1 000`.
 AMBIGUOUS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 
 _WORDS = {
@@ -25,8 +28,8 @@ class NumberFormat:
 
     def __init__(self, mark: str | None, separator: str | None) -> None:
         self.mark = mark
-        # A spreadsheet that separates cells with semicolons may group digits with points.
-        self._points_may_group = separator == ";"
+        # A spreadsheet that separates cells with semicolons writes decimal commas, and may group digits with points.
+        self.is_continental = separator == ";"
 
     def find_mark(self, columns: dict[str, pa.Array]) -> tuple[str, int] | None:
         """Set `mark` if these text columns prove it. Return the column and row of a value left in doubt, if any."""
@@ -40,7 +43,7 @@ class NumberFormat:
                 self.mark = mark
                 return None
         for k, doubts in doubtful.items():
-            if not self._points_may_group:  # 1.234 is taken at its word.
+            if not self.is_continental:  # 1.234 is taken at its word.
                 doubts = pc.and_(doubts, pc.match_substring(marked[k], ","))
             if _any(doubts):
                 return k, pc.index(doubts, True).as_py()

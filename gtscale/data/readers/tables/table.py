@@ -1,5 +1,7 @@
 """A table in one file or many, whose columns are found by the names that the user gave."""
 
+import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from difflib import get_close_matches
@@ -15,12 +17,18 @@ from gtscale.data import arrays, limits
 from gtscale.data.arrays import Array
 from gtscale.data.messages import quoted_list
 from gtscale.data.readers.tables.batch import Batch
-from gtscale.data.readers.tables.csv_file import CsvFile, normalize_name
-from gtscale.data.readers.tables.number_format import NumberFormat
+from gtscale.data.readers.tables.csv_file import CsvFile
+from gtscale.data.readers.tables.layout import normalize_name
+from gtscale.data.readers.tables.number_format import NUMBER, NumberFormat
+from gtscale.data.readers.tables.reading import Reading
 from gtscale.data.table_files import table_parts
 from gtscale.errors import UserError, as_user_error, explain_os_errors
 
 _PANDAS_INDEX = "__index_level_"  # The column in which pandas saves an index that has no name.
+_PANDAS_CSV_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")  # What it calls such a column once it has read it back.
+_USUAL_NAMES = {"id", "node", "node_id", "source", "target", "src", "dst", "from", "to", "src_id", "dst_id"}
+# A normalised name such as `train_mask`, `val_mask_3` or `is_test`.
+MASK_NAME = re.compile(r"(?=is_|.*mask)(?:is_|mask_)?(?:train(?:ing)?|val(?:id|idation)?|test)(?:_?masks?)?_?\d*")
 
 
 class ParquetFile:
@@ -30,6 +38,7 @@ class ParquetFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.lines: Counter[str] = Counter()
         with self._explain_errors():
             self.columns: list[str] = pq.read_schema(path).names
 
@@ -38,68 +47,171 @@ class ParquetFile:
         names, row = [self.columns[position] for position in positions], 1
         with self._explain_errors(), pq.ParquetFile(self.path) as file:
             for batch in file.iter_batches(_batch_rows(file.metadata), columns=list(dict.fromkeys(names))):
-                columns = [batch[name] for name in names]
+                columns = [_column(batch, self.columns, position) for position in positions]
                 decoded = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in columns]
+                decoded = [c.cast(pa.large_string()) if c.type == pa.string_view() else c for c in decoded]
                 yield decoded, np.arange(row, row + len(batch))
                 row += len(batch)
+        self.lines = Counter(row=row - 1)
 
     def _explain_errors(self) -> AbstractContextManager[None]:
         cause = f"{self.path} is not a whole Parquet file"
         return as_user_error(cause, "Write or copy it again.", pa.ArrowException, OSError)
 
 
-class Table:
-    """The table that the config's `key` describes. The `expected` column names tell its header from a title."""
+class _Columns:
+    """The columns of one part. Each has a label of its own: its name, with its number if another shares the name."""
 
-    def __init__(self, spec: TableFile, key: str, expected: Sequence[str]) -> None:
-        self.spec, self.key = spec, key
+    def __init__(self, part: CsvFile | ParquetFile) -> None:
+        self._path, self._names, uses = part.path, part.columns, Counter(part.columns)
+        self.labels = [x if uses[x] == 1 else f"{x} (column {k})" for k, x in enumerate(part.columns, 1)]
+        self._exact = {label: k for k, label in enumerate(self.labels)}
+        self.alike: dict[str, list[int]] = defaultdict(list)
+        for k, name in enumerate(part.columns):
+            self.alike[normalize_name(name)].append(k)
+
+    def position(self, name: str, key: str, by_number: bool = False) -> int:
+        """Return the place of the column `name`, which `key` gave. With `by_number`, it may be a number from 1."""
+        found = [self._exact[name]] if name in self._exact else self.alike.get(normalize_name(name), [])
+        if not found and by_number and name.isdecimal() and 1 <= int(name) <= len(self._names):
+            return int(name) - 1
+        if len(found) > 1:
+            numbers = " and ".join(str(k + 1) for k in found)
+            fix = f"Give the number of one in {key}." if by_number else "Rename one."
+            raise UserError(f"{self._path}: columns {numbers} are both named {name!r} ({key}). {fix}")
+        if not found:
+            close = get_close_matches(name, self._names, n=1)
+            fix = f"Did you mean {close[0]!r}?" if close else f"Name one of them in {key}."
+            if key.endswith(".id"):
+                fix = f"Set {key}=1 if the first column holds the ids, or else name the one that does."
+            raise UserError(f"{self._path} has no column {name!r} ({key}), only {quoted_list(self._names, 20)}. {fix}")
+        return found[0]
+
+
+class Table:
+    """The table that the config's `key` describes. The `expected` column names tell its header from a title.
+
+    Attributes:
+        columns: The names of its columns, as the first part spells them.
+        preamble: The titles and comments at the top of that part.
+        lines: How many lines of each kind all parts have, once they have been read to their end.
+    """
+
+    def __init__(self, spec: TableFile, key: str, expected: Sequence[str], reading: Reading | None = None) -> None:
+        self.spec, self.key, self.reading = spec, key, reading or Reading()
         paths = [path for path in table_parts(spec.path, f"{key}.path") if path.stat().st_size]
-        parts = [_open(path, spec, key, [*expected, *spec.features]) for path in paths]
+        if self.reading.first_release:
+            paths = [path for path in paths if path.suffix.lower() != ".xz"]
+        parts = [_open(path, spec, key, [*expected, *spec.features], self.reading) for path in paths]
         self._parts = [part for part in parts if part.columns]
         if not self._parts:
-            raise UserError(f"{spec.path} is empty. Give {key}.path a table with a header and rows.")
-        self.columns = self._parts[0].columns
+            raise UserError(f"{spec.path} is empty, or all comments. Give {key}.path a table with a header and rows.")
+        first = self._parts[0]
+        self.columns, self._columns = first.columns, _Columns(first)
+        self.preamble = first.preamble if isinstance(first, CsvFile) else []
+        self.lines: Counter[str] = Counter()
 
     def has(self, name: str) -> bool:
-        return any(normalize_name(name) == normalize_name(column) for column in self.columns)
+        return normalize_name(name) in self._columns.alike
+
+    def named(self, name: str) -> list[str]:
+        """Return the labels of the columns that have this name."""
+        return [self._columns.labels[k] for k in self._columns.alike.get(normalize_name(name), [])]
 
     def column(self, name: str, option: str) -> str:
-        """Return the file's own spelling of the column `name`, which the table's key `option` gave."""
-        return self.columns[_position(self._parts[0], name, f"{self.key}.{option}")]
+        """Return the label of the column that the table's key `option` gave by its name or number."""
+        return self._columns.labels[self._columns.position(name, f"{self.key}.{option}", by_number=True)]
+
+    def others(self, besides: Sequence[str] = (), masks: bool = False) -> list[str]:
+        """Return the columns that a wildcard may pick: not those `besides`, nor pandas' index, nor unasked masks."""
+        taken = set(besides)
+        found = [x for x, name in zip(self._columns.labels, self.columns, strict=True) if name and x not in taken]
+        found = [x for x in found if not x.startswith(_PANDAS_INDEX)]
+        if self.reading.first_release:
+            return found
+        found = [x for x in found if not _PANDAS_CSV_INDEX.fullmatch(x)]
+        return found if masks else [x for x in found if not MASK_NAME.fullmatch(normalize_name(x))]
 
     def matching(self, patterns: Sequence[str], option: str, besides: Sequence[str]) -> list[str]:
-        """Return the columns that `patterns` name, outright or by wildcards. A wildcard never picks those `besides`."""
-        others = [c for c in self.columns if c and c not in besides and not c.startswith(_PANDAS_INDEX)]
+        """Return the columns that `patterns` name, outright or by wildcards."""
+        others = self.others(besides, masks=option == "split")
         names: list[str] = []
         for pattern in patterns:
-            matches = (
-                []
-                if self.has(pattern)
-                else [c for c in others if fnmatchcase(normalize_name(c), normalize_name(pattern))]
-            )
+            is_wild = not self.has(pattern) and re.search(r"[*?[]", pattern)
+            matches = [c for c in others if fnmatchcase(normalize_name(c), normalize_name(pattern))] if is_wild else []
             names += matches or [self.column(pattern, option)]
         return names
 
+    def top_row(self, ids: Sequence[str]) -> str:
+        """Return what the header or first row looks like in the columns `ids`: "names", "data" or "either"."""
+        part = self._parts[0]
+        if not isinstance(part, CsvFile) or part.layout.is_named:
+            return "names"
+        places = [self._columns.position(name, self.key) for name in ids]
+        rows = part.layout.rows if not self.spec.header else [part.layout.top.cells, *part.layout.rows]
+        top, *below = [[cell for k, cell in enumerate(row) if k in places] for row in rows] or [[]]
+        values = {cell for row in below for cell in row}
+        if top and {normalize_name(cell) for cell in top} <= _USUAL_NAMES and values.isdisjoint(top):
+            return "names"
+        if any(re.match(NUMBER, cell) or cell in values for cell in top):
+            return "data"
+        return "names" if values and all(re.match(NUMBER, cell) for cell in values) else "either"
+
+    def check_header(self, ids: Sequence[str]) -> None:
+        """Refuse, or point out, a header that may be a row of data, and a first row that looks like a header."""
+        looks, header, part = self.top_row(ids), f"{self.key}.header", self._parts[0]
+        if not isinstance(part, CsvFile):
+            return
+        where = f"{part.path}, row {len(self.preamble) + 1} ({quoted_list(part.layout.top.cells, 4)})"
+        is_chosen = "header" in self.spec.model_fields_set
+        if not self.spec.header:
+            if looks == "names":
+                self.reading.warn(f"{where} is read as data, but looks like a header. If it is one, set {header}=true.")
+        elif looks == "data" and not (is_chosen or self.reading.first_release or self._is_numbered_by_pandas()):
+            raise UserError(f"{where} looks like data. Set {header}=false, or {header}=true if it names the columns.")
+        elif looks == "data" or (looks == "either" and not is_chosen):
+            self.reading.warn(f"{where} is taken for the header. If it is data, set {header}=false.")
+
+    def _is_numbered_by_pandas(self) -> bool:
+        """Tell whether the config names a column `0`, which cannot be a position."""
+        return self.has("0") and any(value == "0" for _, value in self.spec)
+
     def feature_widths(self, besides: Sequence[str]) -> dict[str, int]:
-        widths = self.widths(self.matching(self.spec.features, "features", besides))
+        found = self.widths(self.matching(self.spec.features, "features", besides))
+        if empty := [name for name, width in found.items() if width is None]:
+            self.reading.warn(
+                f"{self.spec.path}: there is no value in the feature column {quoted_list(empty)}, which is filled with "
+                f"zeros. Check {self.key}.features."
+            )
+        widths = {name: width or 1 for name, width in found.items()}
         limits.check_width(sum(widths.values()), f"{self.key}.features")
         return widths
 
-    def widths(self, names: Sequence[str]) -> dict[str, int]:
-        """Return how many numbers each column holds in a row, judged by its first value."""
+    def widths(self, names: Sequence[str], bare_lists: bool = True) -> dict[str, int | None]:
+        """Return how many numbers each column holds in a row, judged by its first value, or None if it has none."""
         widths: dict[str, int | None] = dict.fromkeys(names)
         for batch in self.batches(list(widths)) if names else ():
-            widths = {name: width or batch.width(name) for name, width in widths.items()}
+            widths = {name: width or batch.width(name, bare_lists) for name, width in widths.items()}
             if all(widths.values()):
                 break
-        return {name: width or 1 for name, width in widths.items()}
+        return widths
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         for part in self._parts:
-            number_format = NumberFormat(self.spec.decimal, part.separator)
-            for columns, rows in part.read([_position(part, name, self.key) for name in names]):
+            number_format, find = NumberFormat(self.spec.decimal, part.separator), _Columns(part).position
+            for columns, rows in part.read([find(name, self.key) for name in names]):
                 if len(rows):
-                    yield Batch(part.path, self.key, dict(zip(names, columns, strict=True)), rows, number_format)
+                    cells = dict(zip(names, columns, strict=True))
+                    yield Batch(part.path, self.key, cells, rows, number_format, self.reading)
+        self.lines.clear()
+        for part in self._parts:
+            self.lines.update(part.lines)
+
+
+def _column(batch: pa.RecordBatch, names: list[str], position: int) -> pa.Array:
+    """Return the file's column at `position` from a batch, which holds all the columns of that name."""
+    found = batch.schema.get_all_field_indices(names[position])
+    return batch.column(found[names[:position].count(names[position]) if len(found) > 1 else 0])
 
 
 def _batch_rows(metadata: pq.FileMetaData) -> int:
@@ -111,22 +223,9 @@ def _batch_rows(metadata: pq.FileMetaData) -> int:
     return max(1, arrays.CHUNK // max(16, values // max(1, group.num_rows)))
 
 
-def _open(path: Path, spec: TableFile, key: str, expected: list[str]) -> CsvFile | ParquetFile:
+def _open(path: Path, spec: TableFile, key: str, expected: list[str], reading: Reading) -> CsvFile | ParquetFile:
     with explain_os_errors("read", "Check its permissions.", path), path.open("rb") as file:
         is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() in (".parquet", ".pq")
-    if path.suffix.lower() in (".xls", ".xlsx", ".ods", ".zip", ".json", ".jsonl"):
+    if path.suffix.lower() in (".json", ".jsonl"):
         raise UserError(f"{path}: {path.suffix} files are not read. Save the table as CSV or Parquet.")
-    return ParquetFile(path) if is_parquet else CsvFile(path, spec, key, expected)
-
-
-def _position(part: CsvFile | ParquetFile, name: str, key: str) -> int:
-    exact = [k for k, column in enumerate(part.columns) if column == name]
-    found = exact or [k for k, column in enumerate(part.columns) if normalize_name(column) == normalize_name(name)]
-    if len(found) > 1:
-        numbers = " and ".join(str(k + 1) for k in found)
-        raise UserError(f"{part.path}: columns {numbers} are both named {name!r} ({key}). Rename one.")
-    if not found:
-        close = get_close_matches(name, part.columns, n=1)
-        fix = f"Did you mean {close[0]!r}?" if close else f"Name one of them in {key}."
-        raise UserError(f"{part.path} has no column {name!r} ({key}), only {quoted_list(part.columns, 20)}. {fix}")
-    return found[0]
+    return ParquetFile(path) if is_parquet else CsvFile(path, spec, key, expected, reading)
