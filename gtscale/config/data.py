@@ -238,6 +238,4 @@ class DataConfig(Section):
             raise ValueError(f"give exactly one of name, path and edges (found {found})")
         if self.synthetic is not None and self.name != "synthetic":
             raise ValueError("synthetic only applies with name: synthetic; set that name or remove the key")
-        if self.integer_ids and self.name == "synthetic":
-            raise ValueError("integer_ids only applies to tables; remove the key")
         return self

@@ -35,6 +35,8 @@ def locate(config: DataConfig) -> Origin:
     """Find the source's files, downloading those of a named set if they are absent."""
     with explain_os_errors("read", "Check the path and its permissions."):
         name, claim, entry = _find(config)
+    if config.integer_ids and claim.reader != "tables":
+        raise UserError(f"data.integer_ids only applies to tables, and {name} is not read from one. Remove the key.")
 
     undirected, kind, featureless = config.undirected, label_kind(config.task), str(config.featureless)
     if entry is not None:

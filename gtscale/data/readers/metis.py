@@ -65,8 +65,8 @@ def _lines(path: Path) -> Iterator[Line]:
                 yield number, list(map(int, line.split()))
             except ValueError:
                 raise UserError(
-                    f"{path}, line {number}: {line.strip()[:40]!r} is not METIS text. Write whole numbers of up to 18 digits, "
-                    "separated by spaces, in UTF-8, and start comments with %."
+                    f"{path}, line {number}: {line.strip()[:40]!r} is not METIS text. Write whole numbers "
+                    "of up to 18 digits, separated by spaces, in UTF-8, and start comments with %."
                 ) from None
 
 

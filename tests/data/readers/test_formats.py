@@ -177,6 +177,11 @@ def test_metis_weights_comments_and_ids(tmp_path):
         ("2 1 1\n2\n1 5\n", "line 2: a weight"),
         ("2 1\n2\none\n", "line 3: 'one'"),
         ("", "not a METIS header"),
+        ("1 0 100\n" + "9" * 400 + "\n", "line 2: '9999"),
+        ("2 1 1\n2 " + "9" * 400 + "\n1 1\n", "up to 18 digits"),
+        ("2 1\n0_2\n1\n", "line 2: '0_2' is not METIS text"),
+        ("2 1\n\u0662\n1\n", "line 2: '\u0662' is not METIS text"),
+        ("50000 1 10 900000\n2\n1\n", "promises 45,000,000,000 values; the limit is one for each of the file's 22"),
     ],
 )
 def test_a_bad_metis_file_is_refused_by_line(tmp_path, text, message):
@@ -199,6 +204,44 @@ def test_a_bad_metis_file_is_refused_by_line(tmp_path, text, message):
 )
 def test_bad_arrays_are_refused_by_name(tmp_path, arrays, message):
     assert message in refusal(path=write_npz(tmp_path / "g.npz", **arrays))
+
+
+def test_a_metis_format_with_weights_has_at_least_one(tmp_path):
+    data = dataset(path=write(tmp_path / "g.graph", "2 1 10 0\n1 2\n2 1\n"))
+    assert (edge_list(data), data.features.tolist()) == ([(0, 1), (1, 0)], [[1], [2]])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("g.mtx", "%%MatrixMarket matrix coordinate real general\n4 4 70000000000\n1 2 1\n", "the limit is one for"),
+        ("g.mtx", "%%MatrixMarket matrix array real general\n900000 900000\n1\n", "the limit is one for"),
+        ("g.graph", "50000 1 10 900000\n2\n1\n", "ends after 2 of the header's 50,000 nodes"),
+    ],
+)
+def test_a_compressed_header_that_promises_too_much_allocates_nothing(tmp_path, name, text, message):
+    assert message in refusal(path=write(tmp_path / f"{name}.gz", gzip.compress(text.encode())))
+
+
+@pytest.mark.parametrize("dense_features", [False, True])
+def test_a_file_of_the_gnn_benchmark(tmp_path, dense_features):
+    def parts(prefix, matrix):
+        return {
+            prefix + part: getattr(sparse.csr_array(matrix), part) for part in ("data", "indices", "indptr", "shape")
+        }
+
+    x, y = np.array([[0, 2.0], [3, 0], [0, 0]]), np.array([[1, 0], [1, 1], [0, 1]])
+    arrays = parts("adj_", np.array([[0, 1, 1], [0, 0, 0], [0, 1, 0]])) | {"idx_to_node": {0: "a"}}
+    arrays |= (
+        {"attr_matrix": x, **parts("labels_", y)} if dense_features else {**parts("attr_", x), "labels": [2, 0, 1]}
+    )
+    data = dataset(path=write_npz(tmp_path / "g.npz", **arrays), undirected=False)
+    assert (edge_list(data), data.edge_features) == ([(0, 1), (0, 2), (2, 1)], None)
+    assert data.features.tolist() == x.tolist()
+    assert data.labels.tolist() == (y.tolist() if dense_features else [[2], [0], [1]])
+    assert data.warnings == [f"{tmp_path}/g.npz: these arrays are not used: 'idx_to_node'."]
+    arrays["adj_indices"] = np.array([1, 2, 7])
+    assert "adj_* are not a CSR matrix" in refusal(path=write_npz(tmp_path / "g.npz", **arrays))
 
 
 def test_files_that_are_not_graphs(tmp_path):

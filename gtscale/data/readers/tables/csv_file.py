@@ -44,7 +44,7 @@ class CsvFile:
         self._source, self._encoding = path, spec.encoding  # What Arrow reads, which may become a plain copy.
         require_text(path)
         head = self._read_head()
-        self._block = max(BLOCK_BYTES, 4 * _HEAD_LINES * max(map(len, head), default=0))  # It must hold any one row.
+        self._block = max(BLOCK_BYTES, 4 * sum(map(len, head)))  # A block must hold any one row.
 
         self.layout = Layout(head, spec, expected, reading.first_release)
         self.separator, line, cells = self.layout.top
@@ -55,7 +55,7 @@ class CsvFile:
             return
         if self.layout.rows and all(len(row) == len(cells) + 1 and not row[-1] for row in self.layout.rows):
             self.columns.append("")  # Each row ends with a separator.
-        self._has_rows = len(head) > self._head_rows
+        self._has_rows = len(head) > self._head_rows or len(head) % _HEAD_LINES == 0
         self._has_comments = not reading.first_release and (not spec.header or bool(re.match(COMMENT, head[line])))
         self._quotes_checked = False
         if not reading.first_release:

@@ -1,6 +1,5 @@
 """The node table: ids, splits and features. Its rows set the order of the nodes."""
 
-import re
 from itertools import islice
 
 import numpy as np
@@ -16,7 +15,7 @@ from gtscale.data.readers.tables.label_columns import read_labels
 from gtscale.data.readers.tables.layout import normalize_name
 from gtscale.data.readers.tables.number_format import MISSING, NumberFormat
 from gtscale.data.readers.tables.reading import Reading
-from gtscale.data.readers.tables.table import MASK_NAME, Table
+from gtscale.data.readers.tables.table import MASK_NAME, Table, is_surely_mask
 from gtscale.data.source import NodeSet
 from gtscale.data.splits import TEST, TRAIN, VAL
 from gtscale.errors import UserError
@@ -28,7 +27,6 @@ _SPLIT_WORDS = {
     **dict.fromkeys((*MISSING, "unused", "unlabelled", "unlabeled"), 0),
 }
 _PARTS = pa.array([word for word, flag in _SPLIT_WORDS.items() if flag])
-_NAMED_MASK = re.compile(r".*?(train|val|test)\D*(\d*)")  # Among the split's columns, a plain `train` is one too.
 _FOOTERS = ("total", "totals", "grand total", "sum")
 
 
@@ -59,7 +57,7 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
         nodes.warnings.append(f"{spec.path}: the last row, {last!r}, is a node. Remove it if it is a sum.")
     if split_columns:
         nodes.splits = _splits(batches, split_columns)
-    elif masks := [name for name in table.others([*roles, *widths], masks=True) if _as_mask(name, MASK_NAME)]:
+    elif masks := [name for name in table.others([*roles, *widths], masks=True) if is_surely_mask(name)]:
         nodes.warnings.append(
             f"{spec.path}: the split is random, although there are masks. To use them, set "
             f"{setting('data.nodes.split', masks)}."
@@ -80,17 +78,13 @@ def _splits(batches: list[Batch], names: list[str]) -> Array:
     """Return `[splits, nodes]` flags. A column of words is one split, and so are the masks that share a number."""
     splits: dict[object, Array] = {}
     for position, name in enumerate(names):
-        mask = _as_mask(name, _NAMED_MASK)
+        mask = MASK_NAME.fullmatch(normalize_name(name))
         if mask and not any(pc.any(pc.is_in(pc.utf8_lower(x.text(name)), _PARTS)).as_py() for x in batches):
             flags = np.concatenate([_mask(batch, name) for batch in batches]) * np.uint8(_SPLIT_WORDS[mask[1]])
             splits[mask[2]] = splits.get(mask[2], 0) | flags
         else:
             splits[position] = np.concatenate([_split_flags(batch, name) for batch in batches])
     return np.stack(list(splits.values()))
-
-
-def _as_mask(name: str, pattern: re.Pattern[str]) -> re.Match[str] | None:
-    return pattern.fullmatch(normalize_name(name))
 
 
 def _mask(batch: Batch, name: str) -> Array:

@@ -27,8 +27,8 @@ from gtscale.errors import UserError, as_user_error, explain_os_errors
 _PANDAS_INDEX = "__index_level_"  # The column in which pandas saves an index that has no name.
 _PANDAS_CSV_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")  # What it calls such a column once it has read it back.
 _USUAL_NAMES = {"id", "node", "node_id", "source", "target", "src", "dst", "from", "to", "src_id", "dst_id"}
-# A normalised name such as `train_mask`, `val_mask_3` or `is_test`.
-MASK_NAME = re.compile(r"(?=is_|.*mask)(?:is_|mask_)?(?:train(?:ing)?|val(?:id|idation)?|test)(?:_?masks?)?_?\d*")
+# A normalised name such as `train_mask`, `val_mask_3`, `is_test` or `test`. Its groups are the part and the number.
+MASK_NAME = re.compile(r"(?:is_|in_|mask_)?(train|val|test)(?:ing|id|idation)?(?:_?masks?)?_?(\d*)")
 
 
 class ParquetFile:
@@ -130,7 +130,7 @@ class Table:
         if self.reading.first_release:
             return found
         found = [x for x in found if not _PANDAS_CSV_INDEX.fullmatch(x)]
-        return found if masks else [x for x in found if not MASK_NAME.fullmatch(normalize_name(x))]
+        return found if masks else [x for x in found if not is_surely_mask(x)]
 
     def matching(self, patterns: Sequence[str], option: str, besides: Sequence[str]) -> list[str]:
         """Return the columns that `patterns` name, outright or by wildcards."""
@@ -206,6 +206,11 @@ class Table:
         self.lines.clear()
         for part in self._parts:
             self.lines.update(part.lines)
+
+
+def is_surely_mask(name: str) -> bool:
+    """Tell whether a column is a mask by its name alone. A plain `test` may as well hold scores."""
+    return bool(re.search("^is_|mask", name := normalize_name(name)) and MASK_NAME.fullmatch(name))
 
 
 def _column(batch: pa.RecordBatch, names: list[str], position: int) -> pa.Array:
