@@ -187,6 +187,7 @@ template <class T, int G, int Dim> struct BackwardColumns : Summed {
     Tile<G> tile;
     typename Tile<G>::Values weights, grads, lse, row_term;
     while (tile.next(csr, from, to, heads.problem.edge_mask)) {
+      tile.prefetch_dropout_ids(csr, from, heads.problem.dropout);
       heads.q.score(tile, k, weights, [&](int t) {
         __builtin_prefetch(heads.row_terms + tile.ahead[t] * 2 * G);
         const float *terms = heads.row_terms + tile.column[t] * 2 * G;

@@ -64,30 +64,33 @@ struct Factors {
 };
 
 // `out` = `start` + `left` times a packed [depth][kPanel] panel. A `start` without data counts as zeros.
-template <int Rows>
+// Of a matrix's last panel, only the `Vectors` that hold its columns are computed.
+template <int Rows, int Vectors = kPanelVectors>
 __attribute__((noinline)) void multiply_tile(Factors left, const Vec *panel, const Matrix &start, const Matrix &out) {
-  Vec sums[Rows][kPanelVectors] = {};
+  if constexpr (Vectors > 1)
+    if (out.columns <= (Vectors - 1) * kLanes)
+      return multiply_tile<Rows, Vectors - 1>(left, panel, start, out);
+
+  Vec sums[Rows][Vectors] = {};
   // Unrolled over the depth, the compiler would run out of registers.
   for (const Vec *end = panel + left.depth * kPanelVectors; panel != end; panel += kPanelVectors) {
     UNROLL for (int i = 0; i < Rows; ++i) {
       const Vec factor = splat(left.data[i * left.row_stride]);
-      UNROLL for (int j = 0; j < kPanelVectors; ++j) sums[i][j] += factor * panel[j];
+      UNROLL for (int j = 0; j < Vectors; ++j) sums[i][j] += factor * panel[j];
     }
     left.data += left.depth_stride;
   }
 
   const Matrix from = start, to = out; // A store could not change these copies.
-  if (to.columns == kPanel) {
-    UNROLL for (int i = 0; i < Rows; ++i) UNROLL for (int j = 0; j < kPanelVectors; ++j) {
-      store(to.row(i) + j * kLanes, from.data ? sums[i][j] + load(from.row(i) + j * kLanes) : sums[i][j]);
-    }
-    return;
+  constexpr int last = (Vectors - 1) * kLanes;
+  Vec ends[Rows]; // The last vector of each row may be partly filled.
+  UNROLL for (int i = 0; i < Rows; ++i) {
+    UNROLL for (int j = 0; j < Vectors - 1; ++j)
+        store(to.row(i) + j * kLanes, from.data ? sums[i][j] + load(from.row(i) + j * kLanes) : sums[i][j]);
+    ends[i] = sums[i][Vectors - 1];
   }
-  Vec spilled[Rows][kPanelVectors];
-  UNROLL for (int i = 0; i < Rows; ++i) UNROLL for (int j = 0; j < kPanelVectors; ++j) spilled[i][j] = sums[i][j];
-  for (int i = 0; i < Rows; ++i)
-    for (int c = 0; c < to.columns; ++c)
-      to.row(i)[c] = floats(spilled[i])[c] + (from.data ? from.row(i)[c] : 0.f);
+  for (int i = 0, count = to.columns - last; i < Rows; ++i)
+    store_some(to.row(i) + last, from.data ? ends[i] + load_up_to(from.row(i) + last, count) : ends[i], count);
 }
 
 // The same for a tile's rows and any number of panels, which are `panel_stride` vectors apart.

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cstring>
+#include <type_traits>
 #include <utility>
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -101,6 +102,10 @@ ALWAYS_INLINE void finish_streaming() {
 }
 
 template <class T> __attribute__((noinline)) Vec load_some(const T *from, int count) {
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<T, float>)
+    return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#endif
   T padded[kLanes] = {};
   std::memcpy(padded, from, count * sizeof(T));
   return load(padded);
@@ -114,6 +119,10 @@ template <class T> ALWAYS_INLINE Vec load_up_to(const T *from, int count) {
 template <class T> ALWAYS_INLINE void store_some(T *to, Vec x, int count) {
   if (count >= kLanes)
     return store(to, x);
+#ifdef __AVX512F__
+  if constexpr (std::is_same_v<T, float>)
+    return _mm512_mask_storeu_ps(to, (1u << count) - 1, x);
+#endif
   T padded[kLanes];
   store(padded, x);
   std::memcpy(to, padded, count * sizeof(T));

@@ -127,6 +127,13 @@ template <int G> struct Tile {
       per_edge.prefetch(csr.edge_ids ? csr.edge_ids[e] : e);
   }
 
+  // The same for the ids that dropout hashes, which a pass over columns reads out of order.
+  ALWAYS_INLINE void prefetch_dropout_ids(const Csr &csr, int64_t at, const DropoutSpec &spec) const {
+    if (spec.ids && csr.edge_ids)
+      for (int64_t e = at; e < smaller(at + count, csr.edges); ++e)
+        prefetch_lines(spec.ids + csr.edge_ids[e], sizeof *spec.ids);
+  }
+
   // Reads these edges' values from an [edges, heads] array.
   void read(const Array &array, int first_head, Vec *values) const {
     for (int t = 0; t < vectors() * kPerVector; ++t) {
