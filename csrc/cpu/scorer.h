@@ -33,7 +33,10 @@ public:
       return dots(tile, held, rows, out, [&](int t) { rows.prefetch(tile.ahead[t]), each(t); });
     T gathered[Tile<G>::kEdges * G];
     for (int t = 0; t < tile.vectors() * Tile<G>::kPerVector; ++t) {
-      __builtin_prefetch(numbers + tile.ahead[t] * rows.stride), each(t);
+      const T *ahead = numbers + tile.ahead[t] * rows.stride;
+      __builtin_prefetch(ahead), each(t);
+      if (rows.stride % G) // The numbers may then lie in two lines.
+        __builtin_prefetch(ahead + G - 1);
       std::memcpy(gathered + t * G, numbers + tile.column[t] * rows.stride, G * sizeof(T));
     }
     for (int i = 0; i < tile.vectors(); ++i)

@@ -66,7 +66,15 @@ template <class T, int G, int Dim = 0> struct Rows : Width<Dim> {
       UNROLL for (int h = 0; h < G; ++h) held[h] = chunk(row(i), h, d);
   }
 
-  ALWAYS_INLINE void prefetch(int64_t i) const { prefetch_lines(row(i), ((G - 1) * head_stride + dim) * sizeof(T)); }
+  // Prefetches `heads` heads of a row, from `first` on. Unless heads fill whole lines, a row may begin within a line,
+  // and its last load then ends in one more. Waiting for that line would take longer than all the others.
+  ALWAYS_INLINE void prefetch(int64_t i, int first = 0, int heads = G) const {
+    const T *from = row(i) + first * head_stride;
+    const int before_last = (heads - 1) * head_stride;
+    prefetch_lines(from, (before_last + dim) * sizeof(T));
+    if (dim * sizeof(T) % kLineBytes)
+      prefetch_lines(from + before_last + vectors_for(dim) * kLanes - 1, 1);
+  }
 };
 
 template <int G, int Dim, class T>
@@ -79,7 +87,7 @@ void write_as(const Array &array, int64_t i, int first_head, const Vec *held, Ve
         stream(to + h * dim + d, held[d / kLanes * G + h] * gain[h]);
     return;
   }
-  prefetch_lines(to + kRowsAhead * array.stride, bytes);
+  prefetch_lines(to + kRowsAhead * array.stride, bytes + kLineBytes - 1); // A row may begin within a line.
   for (int d = 0; d < dim; d += kLanes, held += G)
     UNROLL for (int h = 0; h < G; ++h) store_some(to + h * dim + d, held[h] * gain[h], dim - d);
 }
@@ -229,7 +237,7 @@ ALWAYS_INLINE void accumulate_block(const Rows<T, G, Dim> &rows, const int64_t *
         keep ? sums[c * G + first + h] * keep[first + h] : sums[c * G + first + h];
     for (int t = 0; t < count; ++t) {
       if (ahead && d == 0)
-        prefetch_lines(rows.row(ahead[t]) + first * head_stride, ((heads - 1) * head_stride + rows.dim) * sizeof(T));
+        rows.prefetch(ahead[t], first, heads);
       const T *from = rows.row(ids[t]) + first * head_stride + d;
       UNROLL for (int h = 0; h < heads; ++h, from += head_stride) {
         Vec weight = splat(weights[t * G + first + h]);
