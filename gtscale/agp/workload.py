@@ -118,7 +118,7 @@ def workload_of(config: Config) -> Workload:
     """Return the job on its graph if that is on disk, and otherwise on its published size. Nothing is downloaded."""
     named = named_set(config.data.name or "")
     if named is None or data.on_disk(config.data):
-        return Workload.of(config, data.load(config.data))
+        return Workload.of(config, data.load(config.data, check_features=False))
     return Workload(config, named.name, data.known_size(named.name, config.data.undirected) or named.size)
 
 

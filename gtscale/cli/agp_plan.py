@@ -58,6 +58,9 @@ def plan(
     from gtscale.agp.output.explanations import verdict
     from gtscale.agp.output.sbatch import sbatch_script
     from gtscale.agp.search import Planner, search
+    from gtscale.data.inputs import input_paths
+    from gtscale.files import refuse_to_replace
+    from gtscale.runs.folder import altered_files
     from gtscale.units import parse_size
 
     if as_json and sbatch:
@@ -70,6 +73,11 @@ def plan(
     workload = _workload(job, nodes, edges, features=features, edge_features=edge_features, outputs=outputs)
     if not (name := cluster or workload.config.parallel.cluster):
         raise UserError(f"Name the cluster: add --cluster with a profile or one of {', '.join(PRESETS)}.")
+    if plot is not None:
+        files = filter(None, [path, Path(name), *input_paths(workload.config)])
+        refuse_to_replace(plot, filter(Path.is_file, files), "--plot")
+    for warning in [] if calibrate is None else altered_files(calibrate):
+        typer.echo(f"warning: {warning}", err=True)
     profile = load_cluster(name)
     if memory is not None:
         size = round(parse_size(memory, "--memory"))

@@ -37,10 +37,13 @@ def profile(
     """Measure the collectives and the kernels. Launch it under torchrun on the ranks that jobs may use."""
     from gtscale.agp.cluster.schema import write_profile
     from gtscale.agp.workload import models_to_time
+    from gtscale.data.inputs import input_paths
+    from gtscale.files import refuse_to_replace
 
     config = load_model_config(job)
     reuse_buffers_on_cpu(config)  # It must come before the imports that load torch.
     workloads = models_to_time(config, hidden or [], quick, names_graph(*split_job(job)))
+    refuse_to_replace(out, filter(Path.is_file, filter(None, [split_job(job)[0], *input_paths(config)])))
     known = _compute_from(compute, out)
     if out.is_dir() or not os.access(next(folder for folder in out.absolute().parents if folder.exists()), os.W_OK):
         raise UserError(f"Cannot write {out}. Give --out a file in a writable folder.")

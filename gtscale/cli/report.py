@@ -18,18 +18,27 @@ def report(
     ] = None,
 ) -> None:
     """Write one HTML page: learning curves, where the time and the memory went, and the spread over runs."""
+    from gtscale.data.inputs import input_paths
+    from gtscale.files import atomic_write, refuse_to_replace
     from gtscale.report import findings, page
     from gtscale.report.results import read_run
+    from gtscale.runs.folder import altered_files
 
     found = [read_run(folder) for folder in {folder.resolve(): folder for folder in runs}.values()]
     out = out or (runs[0] if len(found) == 1 else Path()) / "report.html"
     in_a_run = any(out.resolve().is_relative_to(folder.resolve()) for folder in runs)
     if in_a_run and out.suffix in _RUN_FILES and out.exists():
         raise UserError(f"{out} belongs to the run. Choose another file with --out FILE.")
+    for run in found:
+        refuse_to_replace(out, filter(Path.is_file, input_paths(run.config)))
+        for warning in altered_files(run.folder):
+            typer.echo(f"warning: {warning}", err=True)
     text = page.render(found)
-    with explain_os_errors("write", "Choose another file with --out FILE.", out):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(text, "utf-8", errors="replace")
+    with (
+        explain_os_errors("write", "Choose another file with --out FILE.", out),
+        atomic_write(out.resolve() if out.is_file() else out, concurrent=True) as partial,
+    ):
+        partial.write_text(text, "utf-8", errors="replace")
     if len(found) == 1:
         typer.echo(findings.bottleneck(found[0]))
     typer.echo(f"wrote {out}")

@@ -3,7 +3,8 @@
 A store is the folder `<name>-<recipe>-<state>`. The recipe is a hash of the source's path and of the options that
 shape the arrays. The state is a hash of the source files' sizes and times, so an edited source looks for a folder
 that does not exist yet. One process at a time writes a recipe, under a lock that the system frees if the process
-dies, and the folder appears only when it is whole. Readers take no lock.
+dies, and the folder appears only when it is whole. Readers take no lock. Where there are no locks, each process
+writes its own copy, and the first to finish publishes it.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import shutil
 import socket
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from warnings import warn
 
 import numpy as np
 
@@ -28,8 +30,9 @@ from gtscale.data.source import Origin
 from gtscale.data.store import checksums, dataset
 from gtscale.data.store.dataset import Dataset
 from gtscale.data.store.manifest import EDGES, FORMAT, NODES, Manifest
+from gtscale.data.store.npy import UNREADABLE
 from gtscale.errors import UserError, explain_os_errors
-from gtscale.files import atomic_write
+from gtscale.files import atomic_write, locked
 
 if TYPE_CHECKING:
     from gtscale.config import DataConfig
@@ -43,13 +46,16 @@ class _Store(NamedTuple):
     edges: dict[str, Array]
 
 
-def load(config: DataConfig) -> Dataset:
+def load(config: DataConfig, *, check_features: bool = True) -> Dataset:
     r"""Open the graph that `config` names, downloading and preparing it first if need be.
 
-    Many processes may call at once: one prepares the graph while the others wait.
+    Many processes may call at once: one prepares the graph while the others wait. The stored arrays are checked
+    against their checksums, and damage raises `UserError`.
 
     Args:
         config: The `data` section of a config.
+        check_features: If false, large arrays of dense features are not read, so that each rank can check only its
+            own share, with `Dataset.verify`.
 
     Returns:
         The graph, with the split that `config` chooses.
@@ -68,7 +74,9 @@ def load(config: DataConfig) -> Dataset:
     recipe = re.sub(r"[^\w-]", "_", origin.name, flags=re.ASCII)[:40] + "-" + _recipe(origin, config)
     folder = root / f"{recipe}-{_state(origin)}"
     store = _open(folder) or _prepare(origin, config, folder, recipe)
-    return _dataset(store, origin, config, folder)
+    sums = checksums.Checksums(folder.absolute())
+    sums.check_store(check_features)
+    return _dataset(store, origin, config, folder, sums)
 
 
 def _open(folder: Path) -> _Store | None:
@@ -78,23 +86,30 @@ def _open(folder: Path) -> _Store | None:
         return _Store(manifest, manifest.node_sets[NODES].open(folder), manifest.edge_sets[EDGES].open(folder))
     except UserError:
         raise
-    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError, EOFError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, PermissionError, KeyError, *UNREADABLE):
         return None
 
 
 def _prepare(origin: Origin, config: DataConfig, folder: Path, recipe: str) -> _Store:
-    from filelock import FileLock
-
+    advice = "every process that needs this graph prepares a copy, so run `gtscale prepare` before a job"
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.parent / f"{recipe}.lock"):
+        with locked(folder.parent / f"{recipe}.lock", advice) as is_alone:
+            # The recipe's folders are stale, damaged, or left by a killed writer, hidden or not. They are listed
+            # first, since without a lock another process may publish a good one at any time.
+            olds = [*folder.parent.glob(f"{recipe}-*"), *(folder.parent.glob(f".{recipe}-*") if is_alone else ())]
             if store := _open(folder):  # Another process wrote it while this one waited.
                 return store
-            # The recipe's other folders are stale, damaged, or left by a killed writer, hidden or not.
-            for old in [*folder.parent.glob(f"{recipe}-*"), *folder.parent.glob(f".{recipe}-*")]:
+            if folder in olds:
+                warn(f"{folder} is damaged, so the graph is prepared again", stacklevel=1)
+            for old in olds:
                 if not _serves_another_host(old, origin):
                     shutil.rmtree(old, ignore_errors=True)
-            _write_store(origin, config, folder)
+            try:
+                _write_store(origin, config, folder, concurrent=not is_alone)
+            except OSError:
+                if is_alone or not folder.exists():  # Otherwise another process was first.
+                    raise
             if store := _open(folder):
                 return store
             raise OSError("what was written cannot be read back")
@@ -120,11 +135,11 @@ def _same_disk(folder: Path, files: list[Path]) -> bool:
     return all(file.stat().st_dev == folder.stat().st_dev for file in files)
 
 
-def _write_store(origin: Origin, config: DataConfig, folder: Path) -> None:
+def _write_store(origin: Origin, config: DataConfig, folder: Path, concurrent: bool) -> None:
     from gtscale.data.prepare.build import build
     from gtscale.data.progress import spinner
 
-    with atomic_write(folder, sync=True) as partial, spinner(f"Preparing {origin.name}"):
+    with atomic_write(folder, sync=True, concurrent=concurrent) as partial, spinner(f"Preparing {origin.name}"):
         scratch = partial / "scratch"
         scratch.mkdir(parents=True)
         build(origin, config, partial, scratch).write(partial)
@@ -158,7 +173,7 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
-def _dataset(store: _Store, origin: Origin, config: DataConfig, folder: Path) -> Dataset:
+def _dataset(store: _Store, origin: Origin, config: DataConfig, folder: Path, sums: checksums.Checksums) -> Dataset:
     """Join the stored arrays with the split that `config` chooses, which is not stored."""
     manifest, nodes, edges = store
     report, labelled = manifest.report, nodes["labelled"]
@@ -206,6 +221,7 @@ def _dataset(store: _Store, origin: Origin, config: DataConfig, folder: Path) ->
         ),
         warnings=warnings,
         _ids=(nodes["id_offsets"], nodes["id_text"]) if "id_text" in nodes else manifest.first_id or 0,
+        _checksums=sums,
     )
 
 

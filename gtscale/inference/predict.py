@@ -14,7 +14,9 @@ from gtscale import data
 from gtscale.config import Config, load_config
 from gtscale.config.fields import schema_fields
 from gtscale.config.roles import Role, keys_with
+from gtscale.data.inputs import input_paths
 from gtscale.errors import UserError
+from gtscale.files import refuse_to_replace
 from gtscale.inference.prediction_table import check_destination, write_table
 from gtscale.kernels.cuda.autotuner import untuned
 from gtscale.kernels.precision import tf32_warnings
@@ -23,7 +25,7 @@ from gtscale.pyg.sharded_tensor import unmarked
 from gtscale.runs.checkpoint import read_best
 from gtscale.runtime.job import Job
 from gtscale.runtime.torchrun import world_size
-from gtscale.train.consistency import as_override
+from gtscale.train.consistency import Description, as_override, describe, differences
 from gtscale.train.console import Console
 from gtscale.train.planning import plan_job
 from gtscale.train.tasks.base import Task, named_columns
@@ -44,18 +46,22 @@ def load_run(run: Path, out: Path, overrides: Sequence[str] = ()) -> Config:
         changes.append(f"parallel.strategy={'single' if world_size() == 1 else 'auto'}")
     if trained.train.device == "cuda":
         changes.append("train.device=auto")
-    return load_config(run / "config.yaml", [*changes, *overrides])
+    config = load_config(run / "config.yaml", [*changes, *overrides])
+    refuse_to_replace(out, [*input_paths(trained), *input_paths(config)])
+    return config
 
 
 def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = False) -> int:
     """Write every node's prediction to `out`, and return the number of rows. Every rank must call it."""
-    dataset = data.load(config.data)
-    weights, fingerprint = read_best(run / "best.safetensors")
+    dataset = data.load(config.data, check_features=False)
+    weights, trained = read_best(run / "best.safetensors")
+    fingerprint = trained["graph"]
     if fingerprint != dataset.fingerprint:
         raise UserError(
             f"The graph {dataset.name} has changed since {run} was trained: its edges, features, ids "
             "or labels differ. Point the run at the original files (data.KEY=PATH), or train again."
         )
+    _check_config(run / "config.yaml", dataset, trained)
     if config.parallel.strategy == "auto":
         config = plan_job(config, dataset, job).config
     for warning in tf32_warnings(job.device, config.train.precision):
@@ -82,6 +88,18 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
     else:
         deque(chunks, maxlen=0)  # This rank only takes part in the gathers.
     return dataset.num_nodes
+
+
+def _check_config(path: Path, dataset: data.Dataset, trained: Description) -> None:
+    """Refuse a run's config.yaml if an edit or damage has made it give the weights another meaning."""
+    config = load_config(path)
+    keys = {"data.task", "train.precision"} | {key for key in trained if key.startswith("model.")} - {"model.kernel"}
+    if dataset.task == "regression":  # The outputs are scaled by the training labels.
+        keys.add("split")
+    if found := [text for key, text in differences(describe(config, dataset), trained).items() if key in keys]:
+        raise UserError(
+            f"This is not the job that was trained: {'; '.join(found)}. Undo the change to {path}, or the override."
+        )
 
 
 def _columns(task: Task, start: int, outputs: Tensor, embeddings: Tensor | None = None) -> dict[str, Any]:

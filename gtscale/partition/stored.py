@@ -8,14 +8,13 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from filelock import FileLock
 
 from gtscale.config import ParallelConfig
 from gtscale.data.arrays import Array
 from gtscale.data.progress import spinner
 from gtscale.data.store.dataset import Dataset
-from gtscale.data.store.npy import memory_map
-from gtscale.files import atomic_write
+from gtscale.data.store.npy import UNREADABLE, memory_map, row_writer
+from gtscale.files import atomic_write, locked
 from gtscale.partition import clusters
 from gtscale.partition.clusters import Clusters, find_clusters
 from gtscale.partition.partition import NODE_WORK, Partition, assigned, balanced_partition, partition_nodes
@@ -86,11 +85,11 @@ def _find_once(find: Callable[[], Partition], path: Path, nodes: int) -> Partiti
     found = None
     try:
         path.parent.mkdir(exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
+        with locked(path.with_suffix(".lock"), "every rank finds the partition for itself") as is_alone:
             if kept := _read(path, nodes):
                 return kept
             found = find()
-            _write(found, path)
+            _write(found, path, concurrent=not is_alone)
     except OSError as error:
         logging.getLogger(__name__).warning(
             f"The partition cannot be kept in {path.parent} ({error.strerror}), so every rank of every run "
@@ -100,22 +99,22 @@ def _find_once(find: Callable[[], Partition], path: Path, nodes: int) -> Partiti
     return _read(path, nodes) or found
 
 
-def _write(partition: Partition, path: Path) -> None:
+def _write(partition: Partition, path: Path, concurrent: bool) -> None:
     """Write the partition as one int32 vector: a checksum of the rest, the bounds, then the order if there is one."""
     order = np.zeros(0, np.int32) if partition.order is None else partition.order
     values = np.concatenate(([0], partition.bounds, order), dtype=np.int32)
     values[0] = _checksum(values)
-    with atomic_write(path) as unfinished, unfinished.open("wb") as file:
-        np.save(file, values)
+    with atomic_write(path, concurrent=concurrent) as unfinished, row_writer(unfinished, np.int32) as append:
+        append(values)
 
 
 def _read(path: Path, nodes: int) -> Partition | None:
     """Read a kept partition, or return None if the file is absent or damaged."""
     try:
         values = memory_map(path)
-    except (OSError, ValueError, EOFError):
+    except (OSError, *UNREADABLE):
         return None
-    if values[0] != _checksum(values):
+    if values.dtype != np.int32 or values.ndim != 1 or not len(values) or values[0] != _checksum(values):
         return None
     # The last bound is the number of nodes, which no id reaches.
     bounds, order = np.split(values[1:], [len(values) - 1 if values[-1] == nodes else -nodes])

@@ -3,10 +3,13 @@
 A checkpoint is one safetensors file that holds all that a run needs to go on, on any ranks. The weights and the
 optimiser's moments are the same on every rank, and the learning rate, the batches and the dropout masks are
 functions of the epoch, so nothing in it is sharded. Its name holds the checksum of the whole file.
+
+best.safetensors holds its checksum in its metadata. That is taken over the whole file, with zeros in its own place.
 """
 
 import json
 import re
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1  # of a checkpoint
 WEIGHTS_VERSION = 1  # of best.safetensors
+_UNSEALED = "0" * 16
 Tensors = dict[str, "Tensor"]
 
 
@@ -86,6 +90,8 @@ class State(BaseModel):
     evaluated: int = 0  # the last epoch that was evaluated
     best: Best = Best()
     summary: Summary | None = None  # once the run has finished
+    # The CRC-32 of config.yaml, and of the lines of metrics.jsonl up to `epoch`. Only `RunFolder` sets it.
+    checksums: dict[str, int] = {}
 
     def out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and self.evaluated - self.best.epoch >= patience
@@ -102,10 +108,28 @@ class Checkpoint(NamedTuple):
     def decode(cls, content: bytes, folder: Path) -> "Checkpoint":
         import safetensors.torch
 
-        header = content[8 : 8 + int.from_bytes(content[:8], "little")]  # The library reads it only from files.
-        metadata = json.loads(header)["__metadata__"]
-        _check_version(f"The checkpoint in {folder}", metadata, FORMAT_VERSION)
-        return cls(State.model_validate_json(metadata["state"]), safetensors.torch.load(content))
+        return cls(decode_state(content, folder), safetensors.torch.load(content))
+
+
+class BestWeights(NamedTuple):
+    weights: Tensors
+    job: dict[str, Any]  # as in `State`; at least "graph", the fingerprint of the graph
+
+
+def decode_state(content: bytes, folder: Path) -> State:
+    """Return the state in a checkpoint of the run in `folder`. This needs no torch."""
+    metadata = _metadata(content)
+    _check_version(f"The checkpoint in {folder}", metadata, FORMAT_VERSION)
+    return State.model_validate_json(metadata["state"])
+
+
+def newest_whole(run: Path) -> bytes | None:
+    """Return the newest undamaged checkpoint of the run in the folder `run`, whose job may be running."""
+    for epoch, path in newest_first(run / "checkpoints"):
+        with suppress(OSError):
+            if path.name == file_name(epoch, content := path.read_bytes()):
+                return content
+    return None
 
 
 def read_state(path: Path) -> State | None:
@@ -118,7 +142,7 @@ def read_state(path: Path) -> State | None:
 
 
 def file_name(epoch: int, content: bytes) -> str:
-    return f"epoch-{epoch:06}-{sha256(content).hexdigest()[:16]}.safetensors"
+    return f"epoch-{epoch:06}-{_digest(content)}.safetensors"
 
 
 def newest_first(folder: Path) -> list[tuple[int, Path]]:
@@ -129,18 +153,41 @@ def newest_first(folder: Path) -> list[tuple[int, Path]]:
 
 def encode_best(weights: Tensors, state: State) -> bytes:
     """Return the content of best.safetensors, which names the weights as the model's `state_dict` does."""
-    return _encode(weights, format_version=WEIGHTS_VERSION, epoch=state.best.epoch, graph=state.job["graph"])
+    about = {"epoch": state.best.epoch, "graph": state.job["graph"], "job": json.dumps(state.job)}
+    content = _encode(weights, format_version=WEIGHTS_VERSION, **about, checksum=_UNSEALED)
+    return _with_checksum(content, _UNSEALED, _digest(content))
 
 
-def read_best(path: Path) -> tuple[Tensors, str | None]:
-    """Return the weights in best.safetensors, and the fingerprint of the graph that they were trained on."""
+def read_best(path: Path) -> BestWeights:
+    """Read and check a run's best.safetensors.
+
+    That of gtscale 0.1.0 has no checksum, and is compared with the run's checkpoint if that holds the same epoch.
+    """
+    import safetensors.torch
+
     try:
-        with safe_open(path, "pt") as file:
-            metadata, names = file.metadata() or {}, file.keys()
-            _check_version(str(path), metadata, WEIGHTS_VERSION)
-            return {name: file.get_tensor(name) for name in names}, metadata.get("graph")
-    except (SafetensorError, OSError) as error:
-        raise UserError(f"Cannot read {path} ({error}). Copy it again, or train again.") from None
+        content = path.read_bytes()
+        weights, metadata = safetensors.torch.load(content), _metadata(content)
+        _check_version(str(path), metadata, WEIGHTS_VERSION)
+        if checksum := metadata.get("checksum"):
+            if checksum != _digest(_with_checksum(content, checksum, _UNSEALED)):
+                raise ValueError("it does not match its checksum")
+            return BestWeights(weights, json.loads(metadata["job"]))
+        job = {}
+        if saved := newest_whole(path.parent):
+            state, tensors = Checkpoint.decode(saved, path.parent)
+            is_of_that_epoch = str(state.best.epoch) == metadata.get("epoch")
+            if is_of_that_epoch and _encode(weights) != _encode(strip_prefix(tensors, "best/")):
+                raise ValueError("it differs from the copy in the checkpoint")
+            job = state.job
+        return BestWeights(weights, job | {"graph": metadata["graph"]})
+    except UserError:
+        raise
+    except (SafetensorError, OSError, ValueError, KeyError) as error:
+        raise UserError(
+            f"Cannot read {path} ({error}). Copy it again, or give the command that trained the run, which "
+            "restores it from the last checkpoint."
+        ) from None
 
 
 def snapshot(tensors: Tensors, prefix: str = "") -> Tensors:
@@ -157,6 +204,19 @@ def _encode(tensors: Tensors, **metadata: object) -> bytes:
     import safetensors.torch
 
     return safetensors.torch.save(tensors, {key: str(value) for key, value in metadata.items()})
+
+
+def _metadata(content: bytes) -> dict[str, str]:
+    header = content[8 : 8 + int.from_bytes(content[:8], "little")]  # The library reads it only from files.
+    return json.loads(header).get("__metadata__", {})
+
+
+def _digest(content: bytes) -> str:
+    return sha256(content).hexdigest()[:16]
+
+
+def _with_checksum(content: bytes, old: str, new: str) -> bytes:
+    return content.replace(f'"checksum":"{old}"'.encode(), f'"checksum":"{new}"'.encode(), 1)
 
 
 def _check_version(name: str, metadata: dict[str, str], version: int) -> None:

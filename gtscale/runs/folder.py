@@ -2,20 +2,31 @@
 
 import errno
 import re
+import uuid
+import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from hashlib import sha256
+from itertools import islice
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from gtscale.config import Config, dump_config
 from gtscale.config.identity import left_out_of_hash
 from gtscale.config.roles import Role, keys_with
 from gtscale.errors import UserError
-from gtscale.files import atomic_write, fsync
-from gtscale.runs.checkpoint import Checkpoint, State, Tensors, encode_best, file_name, newest_first, strip_prefix
-from gtscale.runs.records import EpochRecord, Summary
+from gtscale.files import atomic_write, fsync, locked
+from gtscale.runs.checkpoint import (
+    Checkpoint,
+    State,
+    Tensors,
+    decode_state,
+    encode_best,
+    file_name,
+    newest_first,
+    newest_whole,
+    strip_prefix,
+)
+from gtscale.runs.records import EpochRecord, Summary, read_summary
 
 LOCK_SECONDS = 5  # The ranks of a job that has just been killed may still be saving.
 _ANOTHER = "choose another folder with output=FOLDER"
@@ -31,25 +42,46 @@ def default_folder(config: Config, name: str) -> Path:
     return Path("runs") / f"{re.sub(r'[^A-Za-z0-9_-]+', '-', name)}-{digest}"
 
 
+def altered_files(run: Path) -> list[str]:
+    """Return a warning for each text file of the run in the folder `run` that is not as its job wrote it."""
+    if (content := newest_whole(run)) is None:
+        return []
+    state = decode_state(content, run)
+    found, altered = {"metrics.jsonl": _checksum(run / "metrics.jsonl", state.epoch)}, []
+    if state.summary is not None and (run / "summary.json").exists():  # Otherwise a later launch may have begun.
+        found["config.yaml"] = _checksum(run / "config.yaml")
+        summaries = state.summary, read_summary(run / "summary.json", Summary)
+        if len({summary.model_dump_json(exclude={"format_version"}) for summary in summaries}) > 1:
+            altered.append("summary.json")
+    altered += [name for name, checksum in found.items() if state.checksums.get(name, checksum) != checksum]
+    return [_altered(run / name) for name in altered]
+
+
 class RunFolder:
-    """The main rank's access to a run's files. It holds a lock, which the system frees if the process dies."""
+    """The main rank's access to a run's files.
+
+    A lock, which the system frees if the process dies, keeps other jobs out. It fails where the folder is removed or
+    the file system has no locks. So a job also keeps an empty file of its own there, and writes only while that exists.
+    """
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         self.path, self._warn = path, warn
         self._checkpoints, self._metrics = path / "checkpoints", path / "metrics.jsonl"
         self._damaged: list[Path] = []
-        self._lock = FileLock(path / ".lock")
-        with self.writing():
+        self._checksums: dict[str, int] = {}
+        self._claim = path / f".job-{uuid.uuid4().hex}"
+        with self._explaining(), ExitStack() as held:
             path.mkdir(parents=True, exist_ok=True)
             try:
-                self._lock.acquire(LOCK_SECONDS)
-            except Timeout:
+                held.enter_context(locked(path / ".lock", "a second job there would stop this one", LOCK_SECONDS))
+            except BlockingIOError:
                 raise UserError(f"Another job is training in {path}. Wait for it, or {_ANOTHER}.") from None
-            except NotImplementedError:
-                warn(f"the file system of {path} has no locks: see that no other job uses this folder")
+            self._claim.touch()
+            self._held = held.pop_all()
 
     def close(self) -> None:
-        self._lock.release()
+        with self._held, suppress(OSError):
+            self._claim.unlink()
 
     def last_checkpoint(self, config: Config) -> bytes:
         """Return the newest undamaged checkpoint, or no bytes if the folder holds no work that could be lost."""
@@ -74,6 +106,8 @@ class RunFolder:
         """Make the other files what they were when `checkpoint` was saved."""
         state = checkpoint.state
         with self.writing():
+            for path in set(self.path.glob(".job-*")) - {self._claim}:
+                path.unlink(missing_ok=True)
             for path in self._damaged:
                 path.replace(path.with_suffix(".damaged"))
             for path in self._checkpoints.glob(".*.partial"):
@@ -82,6 +116,10 @@ class RunFolder:
                 with self._metrics.open("rb+") as file:
                     ends = (file.tell() for line in file if 0 < _epoch_of(line) <= state.epoch)
                     file.truncate(max(ends, default=0))
+            found = _checksum(self._metrics)
+            self._checksums["metrics.jsonl"] = state.checksums.get("metrics.jsonl", found)
+            if self._checksums["metrics.jsonl"] != found:
+                self._warn(_altered(self._metrics))
             if state.summary is None:
                 (self.path / "summary.json").unlink(missing_ok=True)
             else:
@@ -92,11 +130,14 @@ class RunFolder:
                 (self.path / "best.safetensors").unlink(missing_ok=True)
 
     def save_config(self, config: Config) -> None:
-        self._replace(self.path / "config.yaml", dump_config(config).encode())
+        self._replace(path := self.path / "config.yaml", dump_config(config).encode())
+        with self.writing():
+            self._checksums[path.name] = _checksum(path)
 
     def log(self, record: EpochRecord) -> None:
         with self.writing(), self._metrics.open("ab") as file:
-            file.write(record.encode())
+            file.write(line := record.encode())
+        self._checksums["metrics.jsonl"] = zlib.crc32(line, self._checksums["metrics.jsonl"])
 
     def save_best(self, weights: Tensors, state: State) -> None:
         # It is written often, so it is not synced. After a power cut, `rewind` restores it.
@@ -107,7 +148,8 @@ class RunFolder:
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Write `checkpoint`, and once it is on the disk, delete all others but the one before it."""
-        epoch, content = checkpoint.state.epoch, checkpoint.encode()
+        state = checkpoint.state.model_copy(update={"checksums": self._checksums})
+        epoch, content = state.epoch, Checkpoint(state, checkpoint.tensors).encode()
         path = self._checkpoints / file_name(epoch, content)
         with self.writing():
             if epoch:
@@ -123,7 +165,21 @@ class RunFolder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Turn an `OSError` in the block into a `UserError` that names the folder."""
+        """Check that the folder is still this job's, and turn an `OSError` in the block into a `UserError`."""
+        with self._explaining():
+            try:
+                self._claim.read_bytes()  # NFS may answer `exists` from its cache, but asks the server on opening.
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ESTALE):
+                    raise
+                raise UserError(
+                    f"{self.path} was removed or taken over by another job, so this job stops. "
+                    f"To train again, {_ANOTHER}."
+                ) from None
+            yield
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -139,6 +195,17 @@ class RunFolder:
     def _replace(self, path: Path, content: bytes, sync: bool = True) -> None:
         with self.writing(), atomic_write(path, sync=sync) as partial:
             partial.write_bytes(content)
+
+
+def _checksum(path: Path, lines: int | None = None) -> int:
+    """Return the CRC-32 of a file's first `lines` lines that are not blank. That of an absent file is 0."""
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        return zlib.crc32(b"".join(islice(filter(bytes.strip, file), lines)))
+    return 0
+
+
+def _altered(path: Path) -> str:
+    return f"{path} was edited or damaged after the job wrote it, so what it says may be wrong"
 
 
 def _epoch_of(line: bytes) -> int:

@@ -79,8 +79,8 @@ class Job:
 def join(config: Config) -> Iterator[Job]:
     """Join the launcher's other ranks, or make a job of this process alone, and yield the `Job`.
 
-    During the block, SIGTERM, SIGUSR1 and Ctrl-C are requests to stop, and a watchdog ends this process if another
-    rank fails.
+    During the block, SIGTERM, SIGUSR1, SIGHUP and Ctrl-C are requests to stop, and a watchdog ends this process if
+    another rank fails.
     """
     launched = torchrun.is_launched()
     if torchrun.world_size() > 1 and not launched:

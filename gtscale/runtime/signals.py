@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 
 @dataclass
@@ -29,7 +29,7 @@ class Stopped(BaseException):
 
 @contextmanager
 def handle_stop_signals(loop_state: LoopState, has_watchdog: bool) -> Iterator[None]:
-    """Record SIGTERM, SIGUSR1 and Ctrl-C in `loop_state` during the block. A signal that is ignored stays ignored.
+    """Record the `STOP_SIGNALS` in `loop_state` during the block. One that is ignored, as under nohup, stays so.
 
     A process without a watchdog raises `Stopped` at once if it has nothing to save, or at a second Ctrl-C.
     """

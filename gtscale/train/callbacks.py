@@ -1,5 +1,7 @@
 """The hooks that receive each epoch's record: metrics.jsonl, TensorBoard and a trace from torch.profiler."""
 
+import json
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -9,6 +11,7 @@ import torch
 
 from gtscale.config import Config
 from gtscale.errors import UserError
+from gtscale.files import atomic_write
 from gtscale.runs.folder import RunFolder
 from gtscale.runs.records import EpochRecord
 from gtscale.runtime.job import Job
@@ -72,7 +75,16 @@ def _trace(folder: Path, job: Job, epochs_left: int) -> Iterator[Callback]:
         schedule=torch.profiler.schedule(
             wait=0, warmup=min(WARM_UP_EPOCHS, epochs_left - 1), active=TRACED_EPOCHS, repeat=1
         ),
-        on_trace_ready=lambda done: done.export_chrome_trace(str(path)),
+        on_trace_ready=lambda done: _export(done, path),
         record_shapes=True,
     ) as profiler:
         yield lambda _: profiler.step()
+
+
+def _export(profiler: torch.profiler.profile, path: Path) -> None:
+    try:
+        with atomic_write(path) as partial:
+            profiler.export_chrome_trace(str(partial))
+            json.loads(partial.read_text(errors="replace"), strict=False)  # torch does not report a failed write.
+    except (OSError, ValueError) as error:
+        warnings.warn(f"{path} could not be written, perhaps because the disk is full ({error})", stacklevel=1)

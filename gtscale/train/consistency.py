@@ -75,9 +75,8 @@ def require_agreement(job: Job, own: Description) -> None:
 
 
 def checked_partition(config: Config, dataset: Dataset, job: Job) -> Partition:
-    """Return the job's partition, once every rank has the same one and has found its own share undamaged."""
+    """Return the job's partition, once every rank has the same one."""
     partition = load_partition(dataset, config.parallel, job.world_size, layout_of(config, job.world_size).head_groups)
-    dataset.verify(partition.nodes(*partition.bounds[job.rank : job.rank + 2]))
     order = () if partition.order is None else (partition.order,)
     require_agreement(job, {"partition": _checksum(np.array(partition.bounds), *order)})
     return partition

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -51,16 +52,19 @@ class Console:
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.stop()
+            with suppress(OSError):  # The terminal may have been closed.
+                self._bar.stop()
             self._bar = None
 
 
 def _print(text: str, stream: TextIO) -> None:
-    """Print, and survive a closed pipe: Ctrl-C also ends the `tee` that reads a job, which must still save."""
+    """Print, and survive a full disk, a closed terminal, or a `tee` that Ctrl-C has ended: the job must still save."""
     try:
         print(text, file=stream, flush=True)
-    except BrokenPipeError:
+    except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+        if stream is sys.stdout and not isinstance(error, BrokenPipeError):
+            _print(f"warning: standard output failed ({error.strerror}), so the job goes on without it", sys.stderr)
 
 
 def _score_text(value: float | None) -> str:

@@ -53,6 +53,7 @@ def load_rank_data(config: Config, task: Task, job: Job, partition: Partition | 
     part = replace(part, loss_rows=torch.from_numpy(task.loss_nodes()[part.block_nodes.numpy()]).to(job.device))
     release_pages(dataset.sources)
     nodes = partition.nodes(*partition.bounds[job.rank : job.rank + 2])
+    dataset.verify_features(nodes, part.block_nodes.numpy())
 
     edge_attr: tuple[Tensor, ...] = ()
     if dataset.edge_features is not None and edge_dim_of(config, dataset) is not None:

@@ -31,7 +31,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     """Train from the run's last checkpoint, if it has one, and return its summary. Every rank must call it."""
     import_model(config)  # Like torch, the libraries that it imports belong to the baseline of memory.
     memory = PeakMemory(job.device)
-    dataset = data.load(config.data)
+    dataset = data.load(config.data, check_features=False)
     if not dataset.train.any():
         raise UserError(f"{dataset.name} has no labelled training node. Give labels, or data.labels=random for timing.")
     has_default_folder = config.output is None

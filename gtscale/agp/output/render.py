@@ -12,6 +12,7 @@ from gtscale.agp.provenance import Provenance, Quantity
 from gtscale.agp.search import SearchResult
 from gtscale.agp.workload import Workload
 from gtscale.errors import UserError
+from gtscale.files import atomic_write
 from gtscale.units import devices_text, size_text, time_text
 
 FORMAT_VERSION = 1
@@ -232,6 +233,9 @@ def plot(result: SearchResult, path: Path) -> None:
     front.set(xlabel=f"{unit}-hours", ylabel="seconds a step", xlim=(0, None), ylim=(0, None))
     canvas.suptitle(f"Predicted: {workload.name} on {hardware.name} (hollow: does not fit)", parse_math=False)
     try:
-        canvas.savefig(path)
+        path.parent.stat()  # A folder that does not exist is a mistake.
+        kind = path.suffix[1:] or "png"
+        with atomic_write(path if path.suffix else path.with_suffix(".png"), concurrent=True) as partial:
+            canvas.savefig(partial, format=kind)
     except (OSError, ValueError) as error:
         raise UserError(f"--plot: cannot write {path} ({error}). Give a .png, .svg or .pdf file.") from None

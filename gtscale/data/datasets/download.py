@@ -3,6 +3,7 @@
 import shutil
 import ssl
 import tempfile
+import uuid
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -11,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import requests
-from filelock import FileLock
 from requests.adapters import HTTPAdapter
 from urllib3 import Retry
 from urllib3.exceptions import HTTPError, ProtocolError, SSLError
@@ -21,6 +21,7 @@ from gtscale.data.datasets.catalog import NamedSet
 from gtscale.data.limits import check_disk
 from gtscale.data.progress import byte_bar, spinner
 from gtscale.errors import UserError, as_user_error
+from gtscale.files import locked
 
 # A busy server is asked again, after a pause that doubles. An unreachable or silent one is not, so that a user
 # without a network is told at once, or after `data.timeout`, which file to put where.
@@ -49,26 +50,27 @@ def fetch(entry: NamedSet, folder: Path, archive: Path | None, config: DataConfi
         raise ask_for_files("data.download is false")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock"):
+        with locked(folder / ".lock", "run `gtscale prepare` before a job, or each rank downloads a copy") as is_alone:
             if done():
                 return
             if archive is not None:
-                _unpack(archive, folder)
+                _unpack(archive, folder, is_alone)
                 return
             for file in entry.files:
                 if not (folder / file).is_file():
-                    _download(f"{site}/{file}", folder / file, config.timeout)
+                    _download(f"{site}/{file}", folder / file, config.timeout, is_alone)
                 if file.endswith(".zip"):
-                    _unpack(folder / file, folder)
-                    (folder / file).unlink()
+                    _unpack(folder / file, folder, is_alone)
+                    (folder / file).unlink(missing_ok=True)
     except (OSError, HTTPError) as error:
         raise ask_for_files(f"fetching it failed ({_first_cause(error)})") from None
 
 
-def _download(url: str, path: Path, timeout: float) -> None:
+def _download(url: str, path: Path, timeout: float, is_alone: bool) -> None:
     """Download `url` to `path`, going on from where a cut connection or an earlier run stopped."""
     # Unlike that of `atomic_write`, this partial file outlives a failure if a later run can resume it.
-    partial, version = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "version"))
+    writer = "" if is_alone else f".{uuid.uuid4().hex[:8]}"
+    partial, version = (path.with_name(f".{path.name}{writer}.{suffix}") for suffix in ("partial", "version"))
     try:
         for _ in range(_CONNECTIONS - 1):
             with suppress(ConnectionResetError):
@@ -78,7 +80,7 @@ def _download(url: str, path: Path, timeout: float) -> None:
             _transfer(url, partial, version, timeout)
         partial.rename(path)
     finally:
-        if not (partial.exists() and version.exists()):
+        if not (is_alone and partial.exists() and version.exists()):
             partial.unlink(missing_ok=True)
             version.unlink(missing_ok=True)
 
@@ -144,9 +146,9 @@ def _transfer(url: str, partial: Path, version: Path, timeout: float) -> None:
                 raise ConnectionResetError(f"{url} ended after {file.tell():,} of {int(total):,} bytes")
 
 
-def _unpack(archive: Path, folder: Path) -> None:
+def _unpack(archive: Path, folder: Path, is_alone: bool) -> None:
     """Move the archive's contents, less any one folder around them all, into `folder`."""
-    for abandoned in folder.glob(".unpacking-*"):
+    for abandoned in folder.glob(".unpacking-*") if is_alone else ():
         shutil.rmtree(abandoned)
     with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder) as scratch:
         with (

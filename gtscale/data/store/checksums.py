@@ -5,17 +5,20 @@ import json
 import math
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
 from gtscale.data.arrays import Array, chunk_slices
-from gtscale.data.store.npy import memory_map
+from gtscale.data.store.npy import UNREADABLE, memory_map
 from gtscale.errors import UserError
 
 BLOCK_BYTES = 1 << 20
+SMALL_BLOCKS = 64  # A file of up to so many blocks is always checked whole.
 
 _FILE = "checksums.json"
+_FEATURES = ("features", "edge_features")
 # In each of these arrays, an array of offsets says which rows belong to a node.
 _INDEXED_BY = {
     "sources": "offsets",
@@ -47,21 +50,63 @@ def record(folder: Path) -> bytes:
     return digest.digest()
 
 
-def verify(folder: Path, nodes: Array) -> None:
-    """Check the blocks that hold these nodes' rows and incoming edges."""
-    path = folder / _FILE
+class Checksums:
+    """The checksums of the store `folder`, and which of its blocks this process has yet to check."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        with _naming_damage(folder / _FILE):
+            stored = json.loads((folder / _FILE).read_bytes())
+            self._sums = {name: np.array(sums, np.int64, ndmin=1) for name, sums in stored.items()}
+        self._unchecked = {name: np.ones(len(sums), bool) for name, sums in self._sums.items()}
+
+    def check_store(self, features: bool) -> None:
+        """Check every array. Without `features`, leave large arrays of dense features to `check_features`.
+
+        Damage to those can give wrong numbers only, and no wild index, so the planner may use them unchecked.
+        """
+        for name, sums in self._sums.items():
+            is_left = not features and name in _FEATURES and len(sums) > SMALL_BLOCKS
+            self._check(name, np.arange(1 if is_left else len(sums)))
+
+    def check_features(self, nodes: Array, targets: Array) -> None:
+        """Check what is still unchecked of the features of `nodes`, and of the edges into `targets`."""
+        # A job keeps its maps when another replaces the store, and its ranks have checked all shares by then.
+        if self._folder.exists():
+            self._check_rows("features", nodes)
+            self._check_rows("edge_features", targets)
+
+    def check_nodes(self, nodes: Array) -> None:
+        """Check the blocks that hold these nodes' rows and incoming edges."""
+        for name in sorted(self._sums, key=lambda name: name in _INDEXED_BY):  # Offsets go before what they point at.
+            self._check_rows(name, nodes)
+
+    def _check_rows(self, name: str, nodes: Array) -> None:
+        if name in self._sums and self._unchecked[name].any():
+            with _naming_damage(path := self._folder / f"{name}.npy"):
+                self._check(name, _blocks_of_nodes(path, nodes, len(self._sums[name])))
+
+    def _check(self, name: str, blocks: Array) -> None:
+        path, sums, unchecked = self._folder / f"{name}.npy", self._sums[name], self._unchecked[name]
+        with _naming_damage(path), path.open("rb", buffering=0) as file:
+            if math.ceil(path.stat().st_size / BLOCK_BYTES) != len(sums):
+                raise ValueError(f"its size does not match {_FILE}")
+            for block in blocks[unchecked[blocks]].tolist():
+                start = file.seek(block * BLOCK_BYTES)
+                if zlib.crc32(file.read(BLOCK_BYTES)) != sums[block]:
+                    raise ValueError(f"the block at byte {start:,} does not match its checksum")
+                unchecked[block] = False
+
+
+@contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
     try:
-        sums: dict[str, list[int]] = json.loads(path.read_bytes())
-        for name in sorted(sums, key=lambda name: name in _INDEXED_BY):  # Offsets go before what they point at.
-            path = folder / f"{name}.npy"
-            with path.open("rb", buffering=0) as file:
-                for block in _blocks_of_nodes(path, nodes, len(sums[name])).tolist():
-                    start = file.seek(block * BLOCK_BYTES)
-                    if zlib.crc32(file.read(BLOCK_BYTES)) != sums[name][block]:
-                        raise ValueError(f"the block at byte {start:,} does not match its checksum")
-    except (OSError, ValueError, EOFError) as error:
+        yield
+    except UserError:
+        raise
+    except (OSError, *UNREADABLE, AttributeError, OverflowError) as error:
         raise UserError(
-            f"{path} is damaged: {error}. Delete the folder {folder} and run again, which prepares the "
+            f"{path} is damaged: {error}. Delete the folder {path.parent} and run again, which prepares the "
             "graph anew. If this recurs, suspect the disk."
         ) from None
 

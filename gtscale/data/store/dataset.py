@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gtscale.data.report import Report
-from gtscale.data.store import checksums
+from gtscale.data.store.checksums import Checksums
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -71,6 +71,7 @@ class Dataset:
     warnings: list[str]
     # Text ids as offsets and UTF-8 bytes, or the number of the first row.
     _ids: tuple[NDArray[np.int64], NDArray[np.uint8]] | int = 0
+    _checksums: Checksums | None = None
 
     @property
     def num_nodes(self) -> int:
@@ -97,7 +98,12 @@ class Dataset:
 
     def verify(self, nodes: NDArray[np.int64]) -> None:
         """Check these nodes' rows and incoming edges against the store's checksums, or raise `UserError`."""
-        checksums.verify(self.folder, nodes)
+        Checksums(self.folder).check_nodes(nodes)
+
+    def verify_features(self, nodes: NDArray[np.int64], targets: NDArray[np.int64]) -> None:
+        """Check the features of `nodes` and of the edges into `targets`, where `load` has not, or raise `UserError`."""
+        if self._checksums is not None:
+            self._checksums.check_features(nodes, targets)
 
     def __repr__(self) -> str:
         return f"Dataset({self.name!r}, {self.num_nodes:,} nodes, {self.num_edges:,} edges, {self.task})"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import zlib
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ class StoredEdgeSet(StoredSet):
 
 @dataclass(frozen=True)
 class Manifest:
-    """Everything about a store but its arrays. Each field is a key of `store.json`.
+    """Everything about a store but its arrays. Each field is a key of `store.json`, beside their `checksum`.
 
     Fields are only ever added, because every version of gtscale with this `FORMAT` shares the folder.
     """
@@ -81,8 +82,10 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
-        """Read the manifest of the store `folder`. Those of gtscale 0.1.0 list no sets, and have one of each."""
+        """Read the manifest of the store `folder`. Those of gtscale 0.1.0 have no checksum, and list no sets."""
         stored = json.loads((folder / _FILE).read_bytes())
+        if "checksum" in stored and stored.pop("checksum") != _checksum(stored):
+            raise ValueError(f"{_FILE} does not match its checksum")
         values = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
         if "sets_version" not in values:
             return cls.of_untyped_graph(**values)
@@ -96,4 +99,9 @@ class Manifest:
         return cls(**values)
 
     def write(self, folder: Path) -> None:
-        (folder / _FILE).write_text(json.dumps(asdict(self), indent=1))
+        values = asdict(self)
+        (folder / _FILE).write_text(json.dumps(values | {"checksum": _checksum(values)}, indent=1))
+
+
+def _checksum(values: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(values).encode())

@@ -3,11 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from gtscale.data.arrays import Array
+
+# What NumPy raises for a damaged file, whose header it parses as Python.
+UNREADABLE = (ValueError, EOFError, TypeError, SyntaxError, TokenError)
 
 
 @contextmanager

@@ -1,4 +1,5 @@
 import json
+import zlib
 
 import numpy as np
 import pytest
@@ -22,8 +23,9 @@ def graph(tmp_path, monkeypatch):
 
 def edit_manifest(folder, edit):
     values = json.loads((folder / "store.json").read_text())
+    del values["checksum"]
     edit(values)
-    (folder / "store.json").write_text(json.dumps(values))
+    (folder / "store.json").write_text(json.dumps(values | {"checksum": zlib.crc32(json.dumps(values).encode())}))
 
 
 def test_a_store_of_the_first_release_has_one_node_set_and_one_edge_set():
@@ -36,7 +38,7 @@ def test_a_store_of_the_first_release_has_one_node_set_and_one_edge_set():
 
 def test_a_new_store_keeps_every_key_that_the_first_release_reads(graph):
     new, released = (json.loads((at / "store.json").read_text()) for at in (dataset(**graph).folder, RELEASED_STORE))
-    assert new.keys() - released.keys() == {"node_sets", "edge_sets", "sets_version"}
+    assert new.keys() - released.keys() == {"node_sets", "edge_sets", "sets_version", "checksum"}
     assert new.keys() >= released.keys() and new["report"].keys() == released["report"].keys()
     assert (new["format"], new["arrays"]) == (released["format"], released["arrays"])
 
@@ -44,6 +46,7 @@ def test_a_new_store_keeps_every_key_that_the_first_release_reads(graph):
 def test_arrays_are_found_through_the_manifest(graph):
     folder = dataset(**graph).folder
     (folder / "sources.npy").rename(folder / "moved.npy")
+    (folder / "checksums.json").write_text((folder / "checksums.json").read_text().replace("sources", "moved"))
     edit_manifest(folder, lambda values: values["edge_sets"]["edges"]["files"].update(sources="moved.npy"))
     assert edge_list(dataset(**graph)) == [(0, 1), (1, 2)]
 
