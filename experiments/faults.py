@@ -1,9 +1,15 @@
-"""Inject faults into a job under real torchrun, and check that it ends, says why, and resumes to the same losses.
+"""Inject faults into jobs, and check that each ends, says why, and goes on to the undisturbed result.
 
+    python -m experiments.faults --seeded [COUNT]
     python -m experiments.faults [CASE ...]
 
-It needs root, for the network namespaces that every job runs in and for the small disk. Each case's rows
-are kept, so the cases may be run a few at a time.
+The first form injects seeded faults into the commands of two tiny jobs: kills and full disks at each file operation,
+damage to each stored file, and signals under torchrun. Its full disks need root, and are left out without it.
+
+The second form runs a longer job through the launch scripts, with stalls and cut links too. It needs root, for the
+network namespaces that every job runs in and for the small disk.
+
+Results are kept in --out. So the first form goes on where it was stopped, and the cases may be run a few at a time.
 """
 
 import json
@@ -20,7 +26,7 @@ from typing import Any
 
 import psutil
 
-from experiments.support import harness
+from experiments.support import harness, seeded_faults
 from experiments.support.fault_rig import CHECKPOINT_EVERY, PATIENCE, Rig, seconds_until_gone, small_disk
 from experiments.support.namespaces import Host, linked_hosts, torchrun, unavailable
 
@@ -171,7 +177,11 @@ def plot(rows: Sequence[Row], path: Path) -> None:
 def main() -> None:
     parser = harness.argument_parser(__doc__, "results/faults")
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"of {', '.join(CASES)}; by default all")
+    parser.add_argument("--seeded", nargs="?", type=int, const=sys.maxsize, metavar="COUNT", help="by default all")
+    parser.add_argument("--only", default="", metavar="REGEX", help="with --seeded, the faults with such a name")
     options = parser.parse_args()
+    if options.seeded is not None:
+        sys.exit(seeded_faults.run(options.seeded, options.only, options.out))
     if unknown := set(options.cases) - CASES.keys():
         parser.error(f"unknown cases: {', '.join(unknown)}")
     if reason := unavailable():

@@ -18,6 +18,7 @@ from experiments.support.harness import ROOT
 T = TypeVar("T")
 PATIENCE = 150  # seconds; anything slower is a hang
 CHECKPOINT_EVERY = 5
+_DISK_MEGABYTES = 2
 CONFIG = f"""
 data: {{name: synthetic, synthetic: {{nodes: 400, degree: 6, features: 8, classes: 4}}, store: store}}
 model: {{layers: 1, hidden: 16, heads: 2, attention_dropout: 0.1}}
@@ -32,6 +33,7 @@ def reset_signals() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 def wait_for(what: str, condition: Callable[[], T | None], pause: float = 0.01) -> T:
@@ -141,18 +143,25 @@ class Rig:
         return len(self.losses()) - max(saved, default=0)
 
 
+def fill_disk(ballast: Path) -> None:
+    """Write the file `ballast` into all the free space of a `small_disk`."""
+    with suppress(OSError), ballast.open("wb", buffering=0) as file:
+        file.write(bytes(_DISK_MEGABYTES << 20))
+
+
 @contextmanager
-def small_disk(folder: Path, megabytes: int = 2) -> Iterator[Callable[[], Path]]:
+def small_disk(folder: Path) -> Iterator[Callable[[], Path]]:
     """Mount a tmpfs on `folder`, which needs root. Yield a function that fills it with a file, which it returns."""
 
     def fill() -> Path:
         ballast = folder / "ballast"
-        with suppress(OSError), ballast.open("wb", buffering=0) as file:
-            file.write(bytes(megabytes << 20))
+        fill_disk(ballast)
         return ballast
 
     folder.mkdir(parents=True, exist_ok=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={megabytes}m", "tmpfs", folder], check=True)
+    subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={_DISK_MEGABYTES}m,nr_inodes=200", "tmpfs", folder], check=True
+    )
     try:
         yield fill
     finally:
