@@ -10,6 +10,7 @@ import typer
 
 from gtscale.cli.job import load_model_config, names_graph, split_job
 from gtscale.errors import UserError
+from gtscale.files import atomic_write, refuse_to_replace
 from gtscale.runtime.allocator import allocator_warnings, reuse_buffers_on_cpu
 from gtscale.units import parse_size, size_text
 
@@ -38,7 +39,6 @@ def profile(
     from gtscale.agp.cluster.schema import write_profile
     from gtscale.agp.workload import models_to_time
     from gtscale.data.inputs import input_paths
-    from gtscale.files import refuse_to_replace
 
     config = load_model_config(job)
     reuse_buffers_on_cpu(config)  # It must come before the imports that load torch.
@@ -126,7 +126,8 @@ def _back_up(path: Path) -> Path:
     """Copy a file to the first of NAME.1.bak, NAME.2.bak and so on that does not exist."""
     copy = next(name for number in count(1) if not (name := path.with_name(f"{path.name}.{number}.bak")).exists())
     try:
-        shutil.copyfile(path, copy)
+        with atomic_write(copy) as partial:
+            shutil.copyfile(path, partial)
     except OSError as error:
         raise UserError(
             f"Cannot keep a copy in {copy}: {error.strerror}. Move the profile to a writable folder."

@@ -1,5 +1,6 @@
 """How a command starts, and how it ends on a user's mistake, a signal or a failed rank."""
 
+import errno
 import os
 import sys
 import warnings
@@ -25,6 +26,12 @@ def run(app: typer.Typer, name: str) -> None:
         app(prog_name=name)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(torchrun.USER_ERROR_STATUS)
+    except OSError as error:  # Such as standard output on a full disk.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try again at its exit.
+        print(f"error: Cannot write {error.filename or 'the output'}: {error.strerror}. Make room.", file=sys.stderr)
         sys.exit(torchrun.USER_ERROR_STATUS)
     except Stopped as stop:
         print(stop, file=sys.stderr)

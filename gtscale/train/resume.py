@@ -11,7 +11,7 @@ from gtscale.config.roles import Role, keys_with
 from gtscale.errors import UserError
 from gtscale.kernels.cuda import CudaBackend
 from gtscale.kernels.dispatch import backend_for
-from gtscale.runs.checkpoint import Checkpoint, State, newest_first, read_state
+from gtscale.runs.checkpoint import Checkpoint, State, decode_state, file_name, newest_first
 from gtscale.runs.folder import NOT_IN_FOLDER_NAME, RunFolder
 from gtscale.runs.records import Summary
 from gtscale.runtime.job import Job
@@ -80,11 +80,11 @@ def advice_on_earlier_run(output: Path, description: Description) -> str | None:
 
 
 def _last_state(folder: Path) -> tuple[float, State] | None:
-    """Return the time and the state of the newest readable checkpoint that follows some training."""
+    """Return the time and the state of the newest undamaged checkpoint that follows some training."""
     for epoch, path in newest_first(folder / "checkpoints"):
-        with suppress(OSError):  # Another run's damage, or its job deleting a checkpoint, must not stop this one.
-            if state := read_state(path):
-                return (path.stat().st_mtime, state) if epoch else None
+        with suppress(OSError, UserError):  # Another run's format, or its job deleting a file, must not stop this one.
+            if path.name == file_name(epoch, content := path.read_bytes()):
+                return (path.stat().st_mtime, decode_state(content, folder)) if epoch else None
     return None
 
 

@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import shutil
 import socket
 import ssl
@@ -15,6 +17,7 @@ import pytest
 from gtscale.config import DataConfig
 from gtscale.data import on_disk
 from gtscale.data.datasets import download
+from gtscale.data.locate import locate
 from tests.data.helpers import (
     dataset,
     edge_list,
@@ -289,3 +292,24 @@ def test_a_part_of_a_longer_file_that_the_server_has_replaced_is_dropped(site):
     site.script = [{}, {}]
     dataset(name="tolokers", **site.keys)
     assert (site.keys["root"] / "tolokers" / served.name).read_bytes() == served.read_bytes()
+
+
+def test_without_locks_two_processes_download_at_once(site, tmp_path, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def transfer_together(*arguments, real=download._transfer):
+        both_began.wait(60)
+        real(*arguments)
+        both_began.wait(60)
+
+    both_began = threading.Barrier(2)
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(download, "_transfer", transfer_together)
+    site.folder.mkdir(exist_ok=True)
+    served = write_npz(site.folder / "tolokers.npz", edges=[[0, 1]])
+    config = DataConfig(name="tolokers", root=tmp_path / "root", mirror=site.url)
+    with pytest.warns(UserWarning, match="has no locks"), ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(locate, [config] * 2))
+    assert [origin.path.read_bytes() for origin in found] == [served.read_bytes()] * 2
+    assert {path.name for path in found[0].path.parent.iterdir()} == {".lock", "tolokers.npz"}
