@@ -60,10 +60,13 @@ def log(tmp_path):
         "\ufeff" + NEW.replace("\n", "\r\n"),
         "".join(f" 0: {line}" for line in NEW.splitlines(keepends=True)),
         "".join(f"[1,0]<stdout>:{line}" for line in OLD.splitlines(keepends=True)),
+        "".join(f"[0]{line}" for line in NEW.splitlines(keepends=True)).replace("  -1", "  -1[0]"),
+        "".join(f"[12] {line}" for line in OLD.splitlines(keepends=True)).replace("0e+00 ", "0e+00[12] "),
+        NEW.replace("  -1", "  -1[1,0]<stdout>:"),
     ],
 )
 def test_logs_of_every_age_and_launcher_read_alike(log, text):
-    cluster, _ = import_logs([log(text)], "AllGather")
+    cluster, _ = import_logs([log(text)], ["AllGather"])
     (curve,) = cluster.curves
     assert (curve.collective, curve.ranks, curve.hosts) == ("all_gather", 2, 2)
     assert (curve.bytes, curve.seconds) == ([1024, 4096], [12.5e-6, 1.2])
@@ -86,7 +89,14 @@ def test_logs_of_every_age_and_launcher_read_alike(log, text):
         ),
         (NEW.replace(": 0 OK", ": 4 FAILED"), "the test failed"),
         (NEW.replace("12.50", "-1.00"), "line 8: a transfer cannot take"),
+        (NEW.replace("12.50", "1e-320"), "line 8: a transfer cannot take"),
+        (NEW.replace(" 1024 ", f" {'9' * 400} "), "line 8: a transfer cannot have"),
+        (NEW.replace("-1    12.50", "-1north:1:1 [0] NCCL INFO Connected\n 12.50"), "line 8: .*NCCL_DEBUG=WARN"),
         (NEW.replace("Rank  1", "Rank  0"), "MPI=1"),
+        (NEW.replace("Rank  1", "Rank  2"), "line 5: rank 2 stands where rank 1 should"),
+        (NEW.replace("south device  0 [", "south dev"), "line 5: this line of a rank is cut short"),
+        (NEW.replace("1 Group  0", "1 Group  1"), "times 2 groups of ranks side by side.*NCCL_TESTS_SPLIT"),
+        (NEW.replace("south", "north").replace("0000:1b:00", "0x1b"), "one host or several"),
         (NEW.replace("#  Rank", "#  "), "`# Rank` lines"),
         (NEW.replace("A100-SXM4-40GB", "L40"), "--compute"),
         (NEW.replace("A100-SXM4-40GB", "H100", 1), "different GPUs"),
@@ -102,6 +112,51 @@ def test_hosts_that_share_a_name_are_told_apart_by_their_devices(log):
     cluster, notes = import_logs([log(nccl_log(hosts=2).replace("host1", "host0"))])
     assert (cluster.curves[0].hosts, cluster.hardware.ranks_per_host) == (2, 4)
     assert "taken to be on 2 hosts" in notes[0]
+
+
+def test_one_device_listed_twice_is_two_hosts(log):
+    cluster, notes = import_logs([log(NEW.replace("south", "north"))])
+    assert (cluster.curves[0].hosts, cluster.hardware.ranks_per_host) == (2, 1)
+    assert "taken to be on 2 hosts" in notes[0]
+
+
+@pytest.fixture
+def old_logs(tmp_path):
+    (tmp_path / "a.log").write_text(OLD)
+    (tmp_path / "b.log").write_text(OLD.replace("12.50", "50.00"))
+    return [tmp_path / "a.log", tmp_path / "b.log", "--out", tmp_path / "cluster.json"]
+
+
+@pytest.mark.parametrize("appends", [False, True])
+def test_each_old_log_gets_its_own_name(agp, old_logs, appends):
+    if appends:
+        agp("import", *old_logs[1:], "--collective=all_gather")
+    names = ["--collective=all_gather", "--collective=alltoall"]
+    assert agp("import", *old_logs, *names, *["--append"] * appends)[0] == 0
+    first_times = {curve.collective: curve.seconds[0] for curve in read_profile(old_logs[-1]).curves}
+    assert first_times == {"all_gather": 12.5e-6, "all_to_all": 50e-6}
+
+
+def test_one_name_for_two_like_logs_says_that_they_are_merged(agp, old_logs):
+    status, _, errors = agp("import", *old_logs, "--collective=all_gather")
+    assert (status, "b.log, line 1: this test is taken for a repeat" in errors) == (0, True)
+    assert read_profile(old_logs[-1]).curves[0].seconds[0] == pytest.approx(31.25e-6)
+
+
+def test_names_that_do_not_pair_with_the_logs_are_refused(agp, old_logs):
+    assert "given 3 times for 2 log(s)" in agp("import", *old_logs, *["--collective=all_gather"] * 3)[2]
+    old_logs[1].write_text(NEW)
+    errors = agp("import", *old_logs, "--collective=all_gather", "--collective=all_reduce")[2]
+    assert "this test is all_gather_perf, but its --collective is all_reduce" in errors
+
+
+@pytest.mark.parametrize("gpu", ["NVIDIA GeForce RTX 4090", f"NVIDIA X {'9' * 400}GB"], ids=["small", "damaged"])
+def test_a_card_never_plans_with_the_memory_of_the_one_that_lends_its_compute(agp, log, tmp_path, gpu):
+    out = tmp_path / "cluster.json"
+    assert agp("import", log(nccl_log(gpu)), "--compute=a100-nvlink", "--out", out)[0] == 0
+    plan = json.loads(agp("plan", "--nodes=1M", "--edges=9M", "--cluster", out, "--json")[1])
+    assert plan["hardware"]["memory_bytes"] < 24e9
+    assert any("--memory" in note for note in plan["notes"])
 
 
 def test_a_flag_gives_the_compute_of_an_unknown_gpu(agp, log, tmp_path):

@@ -3,7 +3,7 @@
 import re
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,14 +15,17 @@ from gtscale.errors import UserError
 
 _NAME = re.compile(r"Collective test starting: *(\w+)", re.IGNORECASE)
 _START = re.compile(r"# *nThread", re.IGNORECASE)
-_RANK = re.compile(r"# +Rank +(\d+) .*?\bon +(\S+) +device +(\d+ +\[[^\]]*\]) *(.*)", re.IGNORECASE)
+_RANK = re.compile(r"# Rank \d", re.IGNORECASE)
+_PLACE = re.compile(r"# Rank (\d+) (?:Group (\d+) )?.*?\bon (\S+) device (\d+ \[[^\]]*\]) ?(.*)", re.IGNORECASE)
 _COLUMNS = re.compile(r"# +size +count +type\b(.*)", re.IGNORECASE)
 _ROW = re.compile(r"\d+\s+\d+\s+[a-z]\w*\s", re.IGNORECASE)
 _END = re.compile(r"Avg bus bandwidth|Out of bounds values", re.IGNORECASE)
 _FAILURE = re.compile(r"Test (NCCL|CUDA|MPI)? ?failure|Out of bounds values.*FAILED", re.IGNORECASE)
 _COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")
-# What `srun --label` and `mpirun --tag-output` put before each line.
-_PREFIX = re.compile(r"\s*(\d+: |\[\S+\]<std\w+>: ?)?\s*")
+# The labels of `srun --label`, `mpirun --tag-output` and `mpiexec -prepend-rank`. The last two mark each write, and a
+# row is written in three parts.
+_LABEL = re.compile(r"^\s*\d+:\s|\[[^\s\[]+\]<std\w+>:|\[\d+\]")
+_LEAST_MICROSECONDS, _MOST_MICROSECONDS, _MOST_BYTES = 1e-3, 1e12, 2**50  # A row beyond these is damaged.
 _LEAST_MEMORY = 16 * 2**30  # that a GPU of unknown size is taken to have
 
 
@@ -36,6 +39,7 @@ class _Run:
     hosts: list[str] = field(default_factory=list)  # of each rank
     devices: list[str] = field(default_factory=list)  # of each rank: its index and bus
     gpus: set[str] = field(default_factory=set)
+    groups: set[str | None] = field(default_factory=set)  # into which NCCL_TESTS_SPLIT divides the ranks
     columns: list[str] = field(default_factory=list)
     rows: list[tuple[int, float]] = field(default_factory=list)
     ended: bool = False
@@ -45,14 +49,14 @@ class _Run:
 
 
 def import_logs(
-    paths: Sequence[Path], collective: str | None = None, compute: Cluster | None = None, memory: int | None = None
+    paths: Sequence[Path], collectives: Sequence[str] = (), compute: Cluster | None = None, memory: int | None = None
 ) -> tuple[Cluster, list[str]]:
     """Return the profile that the logs give, and notes on what was left out of it or assumed.
 
-    `collective` names the test of logs that do not name their own. `compute` supplies the compute part in place of the
-    preset for the logs' GPU, and `memory` the bytes of that GPU.
+    `collectives` names the tests of logs that do not name their own: one name for all logs, or one for each. `compute`
+    supplies the compute part in place of the preset for the logs' GPU, and `memory` the bytes of that GPU.
     """
-    runs, curves, notes = _timings(paths, collective)
+    runs, curves, notes = _timings(paths, collectives)
     gpu, per_host = _gpu(runs), _ranks_per_host(runs)
     compute = _compute(gpu, compute, runs[0].path)
     if not same_card(gpu, compute.hardware.name):
@@ -72,10 +76,10 @@ def import_logs(
 
 
 def append_logs(
-    profile: Cluster, paths: Sequence[Path], collective: str | None = None, memory: int | None = None
+    profile: Cluster, paths: Sequence[Path], collectives: Sequence[str] = (), memory: int | None = None
 ) -> tuple[Cluster, list[str]]:
     """Return `profile` with the logs' timings, and notes on what they replaced. Its compute part and credits stay."""
-    runs, added, notes = _timings(paths, collective)
+    runs, added, notes = _timings(paths, collectives)
     gpu, hardware = _gpu(runs), profile.hardware
     if hardware.device != "cuda" or not same_card(gpu, hardware.name):
         raise UserError(f"The logs name the {gpu}, and the profile is of {hardware.name}. Import them on their own.")
@@ -134,15 +138,12 @@ def _gaps(cluster: Cluster) -> list[str]:
     return notes
 
 
-def _timings(paths: Sequence[Path], collective: str | None) -> tuple[list[_Run], list[Curve], list[str]]:
+def _timings(paths: Sequence[Path], collectives: Sequence[str]) -> tuple[list[_Run], list[Curve], list[str]]:
     """Return the logs' tests that training uses, their curves, and notes on the other tests."""
-    if collective is not None and _collective(collective) is None:
-        raise UserError(f"--collective must be one of {', '.join(COLLECTIVES)}, not {collective!r}.")
     samples: dict[tuple[Collective, int, int], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     used, notes = [], []
-    for run in (run for path in paths for run in _read(path)):
-        if not (name := run.name or collective):
-            raise run.error(f"this log does not name its test. Add --collective {'|'.join(COLLECTIVES)}.")
+    unnamed = Counter[tuple[Collective, int, int]]()
+    for run, name in _named_runs(paths, collectives):
         if (kind := _collective(name)) is None:
             notes.append(f"{run.path}, line {run.line}: left out {name}, which training does not use.")
             continue
@@ -153,8 +154,15 @@ def _timings(paths: Sequence[Path], collective: str | None) -> tuple[list[_Run],
                 f"{len(set(run.hosts))} hosts."
             )
         used.append(run)
+        key = kind, len(run.hosts), len(set(run.hosts))
+        unnamed[key] += run.name is None
+        if run.name is None and unnamed[key] == 2:
+            notes.append(
+                f"{run.path}, line {run.line}: this test is taken for a repeat of an earlier {kind}, and their median "
+                "is kept. If it is another test, give each its own log and its own --collective."
+            )
         for size, seconds in run.rows:
-            samples[kind, len(run.hosts), len(set(run.hosts))][size].append(seconds)
+            samples[key][size].append(seconds)
     if not used:
         raise UserError(f"{paths[0]} holds none of {', '.join(COLLECTIVES)}. Run those tests.")
     curves = []
@@ -162,6 +170,26 @@ def _timings(paths: Sequence[Path], collective: str | None) -> tuple[list[_Run],
         medians = [statistics.median(times[size]) for size in sorted(times)]
         curves.append(Curve(collective=kind, ranks=ranks, hosts=hosts, bytes=sorted(times), seconds=medians))
     return used, curves, notes
+
+
+def _named_runs(paths: Sequence[Path], collectives: Sequence[str]) -> Iterator[tuple[_Run, str]]:
+    """Yield each test of the logs with its name, which is its own or else the one that was given for its log."""
+    if unknown := [name for name in collectives if _collective(name) is None]:
+        raise UserError(f"--collective must be one of {', '.join(COLLECTIVES)}, not {unknown[0]!r}.")
+    is_one_each = len(collectives) > 1
+    if is_one_each and len(collectives) != len(paths):
+        raise UserError(
+            f"--collective is given {len(collectives)} times for {len(paths)} log(s). "
+            "Give it once for all logs, or once for each log, in their order."
+        )
+    for index, path in enumerate(paths):
+        given = collectives[index if is_one_each else 0] if collectives else None
+        for run in _read(path):
+            if not (name := run.name or given):
+                raise run.error(f"this log does not name its test. Add --collective {'|'.join(COLLECTIVES)}.")
+            if is_one_each and given and _collective(name) != _collective(given):
+                raise run.error(f"this test is {name}, but its --collective is {given}. Check the order of the names.")
+            yield run, name
 
 
 def _collective(name: str) -> Collective | None:
@@ -178,19 +206,15 @@ def _read(path: Path) -> list[_Run]:
         raise UserError(f"Cannot read the log {path}: {error.strerror}. Check the path.") from None
     runs = [_Run(path, 1)]
     for number, raw in enumerate(lines, 1):
-        line, run = _PREFIX.sub("", " ".join(_COLOUR.sub("", raw).split()), count=1), runs[-1]
+        line, run = " ".join(_LABEL.sub(" ", _COLOUR.sub("", raw)).split()), runs[-1]
         if named := _NAME.search(line):
             runs.append(_Run(path, number, named[1]))
         elif _START.match(line) and run.hosts:
             runs.append(_Run(path, number))
         elif _FAILURE.search(line):
             raise run.error(f"the test failed ({line.lstrip('# ').strip()}). Run it again.", number)
-        elif rank := _RANK.match(line):
-            if int(rank[1]) == 0 and run.hosts:
-                raise run.error("rank 0 is listed twice. Build nccl-tests with MPI=1 and run it again.", number)
-            run.hosts.append(rank[2])
-            run.devices.append(rank[3])
-            run.gpus.add(rank[4].strip())
+        elif _RANK.match(line):
+            _add_rank(run, line, number)
         elif columns := _COLUMNS.match(line):
             run.columns = ["size", "count", "type", *columns[1].lower().split()]
         elif _END.search(line):
@@ -203,6 +227,21 @@ def _read(path: Path) -> list[_Run]:
     raise UserError(f"{path} {problem}. Give the whole output of, say, `all_gather_perf -b 4K -e 1G -f 2`.")
 
 
+def _add_rank(run: _Run, text: str, line: int) -> None:
+    """Add a rank's host, device and group. A lost line would make the test pass for one on fewer ranks."""
+    if not (place := _PLACE.match(text)):
+        raise run.error("this line of a rank is cut short or damaged. Run the test again.", line)
+    rank, group, host, device, gpu = place.groups()
+    if rank == "0" and run.hosts:
+        raise run.error("rank 0 is listed twice. Build nccl-tests with MPI=1 and run it again.", line)
+    if rank != str(len(run.hosts)):
+        raise run.error(f"rank {rank} stands where rank {len(run.hosts)} should. Give the whole log.", line)
+    run.hosts.append(host)
+    run.devices.append(device)
+    run.gpus.add(gpu)
+    run.groups.add(group)
+
+
 def _add_row(run: _Run, cells: list[str], line: int) -> None:
     """Add a row's size and out-of-place time. Old logs have fewer columns, and some leave `redop` blank."""
     first_number = next((i for i in range(3, len(cells)) if re.match(r"-?\d", cells[i])), len(cells))
@@ -210,15 +249,18 @@ def _add_row(run: _Run, cells: list[str], line: int) -> None:
     try:
         size, microseconds, _ = int(cells[0]), float(values[0]), values[2]
     except (IndexError, ValueError):
-        raise run.error("this row is cut short or damaged. Run the test again, or remove the row.", line) from None
-    if size and not 0 < microseconds < float("inf"):
+        advice = "Run the test again with NCCL_DEBUG=WARN, so that no message breaks into a row, or remove the row."
+        raise run.error(f"this row is cut short or damaged. {advice}", line) from None
+    if size and not _LEAST_MICROSECONDS <= microseconds <= _MOST_MICROSECONDS:
         raise run.error(f"a transfer cannot take {values[0]} microseconds. Run the test again.", line)
+    if size > _MOST_BYTES:
+        raise run.error(f"a transfer cannot have {size:,} bytes. Run the test again.", line)
     if size:
         run.rows.append((size, microseconds / 1e6))
 
 
 def _check(run: _Run) -> None:
-    """Refuse a test that is empty or cut short, or that ran on fewer than two GPUs."""
+    """Refuse a test that is empty or cut short, or that did not run on one group of two or more GPUs."""
     if not run.rows:
         raise run.error("the test that starts here has no timings: it failed or was cut short. Run it again.")
     if not run.ended:
@@ -226,12 +268,21 @@ def _check(run: _Run) -> None:
     if len(run.hosts) < 2:
         found = "ran on one GPU" if run.hosts else "lacks the `# Rank` lines that give its GPUs"
         raise run.error(f"the test that starts here {found}. Give the whole log of a run on two or more.")
+    if len(run.groups) > 1:
+        raise run.error(
+            f"this test times {len(run.groups)} groups of ranks side by side, and plans need all ranks in one. "
+            "Run it again without NCCL_TESTS_SPLIT and NCCL_TESTS_SPLIT_MASK."
+        )
 
 
 def _tell_hosts_apart(run: _Run) -> bool:
     """Rename hosts that share a name, and tell whether there were any. Two ranks of NCCL never share a device."""
-    if len(set(run.devices)) == 1:  # A launcher may show each rank only its own device, under the same number.
-        return False
+    # A launcher may show each rank only its own device, as number 0, and an old log gives just a part of its address.
+    if len(set(run.devices)) == 1 and ":" not in run.devices[0] and len(set(run.hosts)) < len(run.hosts):
+        raise run.error(
+            f"ranks of one host all list device {run.devices[0]}, so this may be one host or several with one name. "
+            "Run the test again with a newer nccl-tests, or with every GPU visible to every rank."
+        )
     seen = Counter[tuple[str, str]]()
     for rank, place in enumerate(zip(list(run.hosts), run.devices, strict=True)):
         run.hosts[rank] += f" {seen[place]}"

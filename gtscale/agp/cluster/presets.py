@@ -6,6 +6,7 @@ Compute is estimated from NVIDIA's data sheets (fp32 without tensor cores; bf16 
 docs/hardware.md gives the source of each figure.
 """
 
+import os
 import re
 from difflib import get_close_matches
 from pathlib import Path
@@ -155,7 +156,7 @@ _MEMORY_MIB = {"NVIDIA H100 PCIe": 81_559, "NVIDIA H100 NVL": 95_830, "NVIDIA H2
 def load_cluster(name: str) -> Cluster:
     """Return the profile or the data sheet in the file `name`, or else the preset of that name."""
     path = Path(name)
-    if path.is_file():
+    if os.path.isfile(path):  # noqa: PTH113 (never raises, as on a long name)
         return read_data_sheet(path) if is_data_sheet(path) else read_profile(path)
     if name.lower() in PRESETS:
         return PRESETS[name.lower()]
@@ -182,7 +183,7 @@ def memory_of(gpu: str) -> int | None:
     """Return the bytes of memory of the GPU with this name, or None if the name does not settle that."""
     if {"gh200", "mig"} & set(_words(gpu)):  # Such a name gives the memory of the CPU, or of the whole card.
         return None
-    if stated := re.search(r"\b(\d+) ?GB\b", gpu):
+    if stated := re.search(r"\b(\d{1,4}) ?GB\b", gpu):
         return int(stated[1]) * 2**30
     known = {preset.hardware.name: preset.hardware.memory_bytes for preset in PRESETS.values()}
     known |= {name: size * 2**20 for name, size in _MEMORY_MIB.items()}
