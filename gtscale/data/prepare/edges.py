@@ -9,9 +9,10 @@ and the chunk size, whatever the number of edges and however they are skewed.
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from gtscale.data import arrays
 from gtscale.data.arrays import Array, node_numbers
@@ -42,18 +43,19 @@ def write_edges(
     each loop once, with the mean features of the edges that were merged.
     """
     counts = EdgeCounts(np.zeros(num_nodes, np.int64), np.zeros(num_nodes, np.int64))
-    runs = _Runs(scratch, stats.width)
-    for chunk in chunks:
-        counts.given += len(chunk.sources)
-        features = None if chunk.features is None else stats.update(chunk.features)
-        # A node out of range would corrupt its key, and a new reader may not have checked.
-        sources, targets = (node_numbers(end, num_nodes, "A chunk of the reader's edges") for end in chunk[:2])
-        runs.add(*_keyed(sources, targets, features, undirected))
-
     with (
+        (scratch / "edge-runs").open("w+b") as file,
         row_writer(folder / "sources.npy", np.int32) as add_sources,
         row_writer(folder / "edge_features.npy", np.float32, stats.width) as add_features,
     ):
+        runs = _Runs(file, stats.width)
+        for chunk in chunks:
+            counts.given += len(chunk.sources)
+            features = None if chunk.features is None else stats.update(chunk.features)
+            # A node out of range would corrupt its key, and a new reader may not have checked.
+            sources, targets = (node_numbers(end, num_nodes, "A chunk of the reader's edges") for end in chunk[:2])
+            runs.add(*_keyed(sources, targets, features, undirected))
+
         for keys, features in runs.merged():
             counts.duplicates += int(np.count_nonzero((keys[1:] == keys[:-1]) & (keys[1:] & 1 == 0)))
             pairs, features = keys >> 1, None if features is None else stats.clean(features)
@@ -79,45 +81,68 @@ def looks_one_way(folder: Path, samples: int = 1000) -> bool:
     return bool(reverses) and not any(reverses)
 
 
-class _Runs:
-    """The sorted runs of the merge sort, which lie in `scratch`."""
+@dataclass
+class _Run:
+    """A sorted chunk in the scratch file: its keys, and then their features."""
 
-    def __init__(self, scratch: Path, width: int) -> None:
-        self._scratch, self._width = scratch, width
+    start: int  # in bytes
+    count: int
+    samples: Array  # every so many of its keys, from the first
+    feature_type: DTypeLike
+    taken: int = 0  # the keys that earlier pieces hold
+
+
+class _Runs:
+    """The sorted runs of the merge sort, which lie in one `file`.
+
+    A billion edges make 100,000 pairs of a run and a piece. Each is a plain read, since opening or mapping a file that
+    often is slow on a cluster's file system.
+    """
+
+    def __init__(self, file: BinaryIO, width: int) -> None:
+        self._file, self._width = file, width
         self._piece = max(1, arrays.CHUNK // max(1, width // 4))
         self._stride = max(1, self._piece // _SAMPLES_PER_PIECE)
-        self._samples: list[Array] = []
+        self._runs: list[_Run] = []
 
     def add(self, keys: Array, features: Array | None) -> None:
         if not len(keys):
             return
         keys, features = _sorted(keys, features)
-        np.save(self._path("keys", len(self._samples)), keys)
+        feature_type = np.float32 if features is None else features.dtype
+        self._runs.append(_Run(self._file.tell(), len(keys), keys[:: self._stride].copy(), feature_type))
+        self._file.write(keys.data)
         if features is not None:
-            np.save(self._path("features", len(self._samples)), features)
-        self._samples.append(keys[:: self._stride].copy())
+            self._file.write(np.ascontiguousarray(features).data)
 
     def merged(self) -> Iterator[Keyed]:
         """Yield all edges in order, in pieces that are not empty. All copies of one pair are in the same piece."""
-        if not self._samples:
+        if not self._runs:
             return
         step = self._piece // self._stride
-        splitters = np.unique(np.sort(np.concatenate(self._samples))[step::step] & ~1)
-        cuts = []
-        for run in range(len(self._samples)):
-            keys = memory_map(self._path("keys", run))
-            cuts.append([0, *np.searchsorted(keys, splitters), len(keys)])
-        for piece in range(len(splitters) + 1):
-            parts = {run: slice(at[piece], at[piece + 1]) for run, at in enumerate(cuts) if at[piece] < at[piece + 1]}
-            if parts:
-                yield _sorted(self._gather("keys", parts), self._gather("features", parts) if self._width else None)
+        splitters = np.unique(np.sort(np.concatenate([run.samples for run in self._runs]))[step::step] & ~1)
+        for splitter in (*splitters, np.iinfo(np.int64).max):
+            keys, features = self._take_piece(splitter)
+            if len(keys):
+                yield _sorted(keys, features)
 
-    def _gather(self, kind: str, parts: dict[int, slice]) -> Array:
-        # Copying keeps one run open at a time. There may be more runs than a process may open files.
-        return np.concatenate([memory_map(self._path(kind, run))[part].copy() for run, part in parts.items()])
+    def _take_piece(self, splitter: int) -> Keyed:
+        """Read from each run the edges below `splitter` that no piece holds yet."""
+        keys, features = [], []
+        for run in self._runs:
+            bound = min(run.count, int(np.searchsorted(run.samples, splitter)) * self._stride)
+            read = self._read(run.start, run.taken, bound, np.int64)
+            keys.append(read[: np.searchsorted(read, splitter)])
+            first, run.taken = run.taken, run.taken + len(keys[-1])
+            if self._width:
+                features.append(self._read(run.start + 8 * run.count, first, run.taken, run.feature_type, self._width))
+        return np.concatenate(keys), np.concatenate(features) if self._width else None
 
-    def _path(self, kind: str, run: int) -> Path:
-        return self._scratch / f"run-{run}-{kind}.npy"
+    def _read(self, start: int, first: int, stop: int, dtype: DTypeLike, *row_shape: int) -> Array:
+        """Return rows `first` to `stop` of the array that begins at byte `start`."""
+        row = np.dtype((dtype, row_shape))
+        self._file.seek(start + first * row.itemsize)
+        return np.frombuffer(self._file.read((stop - first) * row.itemsize), row, stop - first)
 
 
 def _keyed(sources: Array, targets: Array, features: Array | None, undirected: bool) -> Keyed:

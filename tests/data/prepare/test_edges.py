@@ -1,3 +1,4 @@
+import mmap
 from collections import defaultdict
 
 import numpy as np
@@ -5,6 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gtscale.data.prepare.column_stats import ColumnStats
+from gtscale.data.prepare.edges import write_edges
+from gtscale.data.source import EdgeChunk
 from tests.data.helpers import dataset, edge_list, named_edges, write, write_npz
 
 
@@ -37,6 +41,17 @@ def test_any_edges_match_plain_python(tmp_path_factory, small_chunks, nodes, cou
     assert data.report.duplicates == count - len(set(map(tuple, edges.tolist())))
     assert data.report.self_loops == sum(a == b for (a, b), _ in expected)
     assert data.report.isolated == nodes - len(np.unique(edges))
+
+
+def test_many_runs_are_merged_from_one_file_without_maps(tmp_path, small_chunks, monkeypatch):
+    edges, scratch = np.random.default_rng(0).integers(500, size=(40, 2, 32)), tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.delattr(mmap, "mmap")
+    chunks = (EdgeChunk(sources, targets, None) for sources, targets in edges)
+    write_edges(chunks, 500, ColumnStats(0, False, "edge", ""), False, tmp_path, scratch)
+    sources, targets = edges[:, 0].ravel(), edges[:, 1].ravel()
+    assert np.load(tmp_path / "sources.npy").tolist() == sources[np.lexsort((sources, targets))].tolist()
+    assert len(list(scratch.iterdir())) == 1
 
 
 def test_doubled_loops_follow_one_rule_with_counts(tmp_path):
