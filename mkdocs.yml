@@ -30,6 +30,7 @@ nav:
       - Python API: api.md
       - Commands: commands.md
       - Config keys: config.md
+      - Limits: limits.md
       - Environment variables: environment.md
       - The run folder: run-folder.md
   - Background:

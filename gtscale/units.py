@@ -4,7 +4,7 @@ import re
 
 from gtscale.errors import UserError
 
-_NUMBER = r"(\d+\.?\d*|\.\d+) *"
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+) *"
 
 
 def size_text(count: float) -> str:
@@ -50,7 +50,7 @@ def parse_flops(text: str, flag: str) -> float:
 
 def parse_count(text: str, flag: str) -> int:
     """Return the whole number of a count such as "124M", given for `flag`."""
-    found = re.fullmatch(r"(-?\d+\.?\d*(?:e\+?\d\d?)?)([kmb]?)", re.sub(r"_|,(?=\d{3})", "", text.strip().lower()))
+    found = re.fullmatch(r"(-?\d+(?:\.\d*)?(?:e\+?\d\d?)?)([kmb]?)", re.sub(r"_|,(?=\d{3})", "", text.strip().lower()))
     value = round(float(found[1]) * 1000 ** " kmb".index(found[2] or " "), 3) if found else None
     if value is None or not value.is_integer():
         raise UserError(f"{flag} must be a whole number, such as 2449029, 2.4e6 or 124M, not {text!r}.")

@@ -47,6 +47,7 @@ def profile(
 
     from gtscale.agp.profiler.profiler import take_profile
     from gtscale.agp.profiler.timer import FULL, QUICK
+    from gtscale.models.model_size import check_model_size
     from gtscale.runtime.job import join
 
     with join(config) as ranks:
@@ -56,6 +57,9 @@ def profile(
         if known is not None and known.hardware.device != ranks.device.type:
             cause = f"--compute {compute} is for {known.hardware.device}, not {ranks.device.type}."
             raise UserError(f"{cause} Give a profile of this kind of device, or leave the option out.")
+        for workload in workloads:
+            size, edge_dim = workload.size, workload.edge_features or None
+            check_model_size(workload.config.model, size.features, size.outputs, edge_dim, ranks.device)
 
         def say(step: str) -> None:
             if ranks.is_main:
@@ -71,7 +75,8 @@ def import_logs(
     logs: Annotated[list[Path], typer.Argument(help="Output of nccl-tests.", show_default=False)],
     out: Out = Path("cluster.json"),
     collective: Annotated[
-        str | None, typer.Option(help="The test, for old logs that do not name it.", show_default=False)
+        list[str] | None,
+        typer.Option(help="The test of old logs, which name none: once for all, or once for each.", show_default=False),
     ] = None,
     compute: ComputeFrom = None,
     memory: Annotated[
@@ -91,7 +96,7 @@ def import_logs(
     if memory_bytes is not None and not 1e9 <= memory_bytes <= 4e12:
         raise UserError(f"--memory must be from 1GB to 4TB, not {memory}. A bare number is in GB, so give the unit.")
     if not append:
-        cluster, notes = nccl_tests.import_logs(logs, collective, _compute_from(compute, out), memory_bytes)
+        cluster, notes = nccl_tests.import_logs(logs, collective or (), _compute_from(compute, out), memory_bytes)
     elif compute is not None:
         raise UserError("--append keeps the profile's compute part. Leave out --compute or --append.")
     elif not out.is_file() or is_data_sheet(out):
@@ -99,7 +104,7 @@ def import_logs(
             f"--append adds to the profile in --out, and {out} is not one. Name one, or leave out --append."
         )
     else:
-        cluster, notes = nccl_tests.append_logs(read_profile(out), logs, collective, memory_bytes)
+        cluster, notes = nccl_tests.append_logs(read_profile(out), logs, collective or (), memory_bytes)
         notes.append(f"The profile as it was is kept in {_back_up(out)}.")
     write_profile(cluster, out)
     for note in notes:

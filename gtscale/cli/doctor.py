@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import typer
 
 import gtscale
+from gtscale.memory_limit import process_limit
 
 if TYPE_CHECKING:
     import torch
@@ -44,14 +45,14 @@ def _probes() -> Iterator[Probe]:
     for package in _PACKAGES:
         yield package, partial(_installed, package)
     yield "collectives", _collectives
+    yield "memory", lambda: str(process_limit())
     yield "cache", _cache
     for name in sorted(os.environ):
         if name.startswith("GTSCALE_") or name == "CUDA_VISIBLE_DEVICES":
             yield "environment", partial("{}={}".format, name, os.environ[name])
     yield "cpu kernels", _check_cpu
     if not torch.cuda.is_available():
-        reason = "none is visible" if torch.version.cuda else "this PyTorch is built without CUDA"
-        yield "gpu", lambda: reason
+        yield "gpu", _why_no_gpu
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         device = torch.device("cuda", index)
         yield str(device), partial(_describe_gpu, device)
@@ -82,6 +83,18 @@ def _cache() -> str:
     nearest = next(path for path in (folder, *folder.parents) if path.exists())
     writable = nearest.is_dir() and os.access(nearest, os.W_OK)
     return str(folder) if writable else f"{folder} is not writable: set GTSCALE_CACHE to a folder that is"
+
+
+def _why_no_gpu() -> str:
+    import torch
+
+    if gpus := torch.cuda.device_count():  # The count comes from the management library, not from CUDA.
+        raise RuntimeError(
+            f"this host has {gpus} GPU(s), but CUDA {torch.version.cuda} cannot start on them, usually because the "
+            "driver is too old. CUDA 13 needs driver 580 or later; for an older one, install torch's cu126 build. "
+            "To use only the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+        )
+    return "none is visible" if torch.version.cuda else "this PyTorch is built without CUDA"
 
 
 def _describe_gpu(device: "torch.device") -> str:

@@ -1,5 +1,6 @@
 """Parses the arguments that name a job on the command line: `[CONFIG] [key=value ...]`."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -23,7 +24,7 @@ JobArguments = Annotated[
 def split_job(words: list[str] | None) -> tuple[Path | None, list[str]]:
     """Return the config file, if the first argument is one, and the overrides."""
     first, *rest = words or [""]
-    if first and ("=" not in first or Path(first).is_file()):
+    if first and ("=" not in first or os.path.isfile(first)):  # noqa: PTH113 (never raises, as on a long name)
         return Path(first), rest
     return None, words or []
 

@@ -6,6 +6,7 @@ import warnings
 
 import typer
 
+from gtscale.cli.out_of_memory import advising_on_memory
 from gtscale.errors import UserError
 from gtscale.runtime import torchrun
 from gtscale.runtime.signals import Stopped
@@ -22,13 +23,18 @@ def run(app: typer.Typer, name: str) -> None:
         _run_as_rank(app, name)
         return
     try:
-        app(prog_name=name)
+        _call(app, name)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(torchrun.USER_ERROR_STATUS)
     except Stopped as stop:
         print(stop, file=sys.stderr)
         sys.exit(stop.status)
+
+
+def _call(app: typer.Typer, name: str) -> None:
+    with advising_on_memory(command="".join(sys.argv[1:2])):
+        app(prog_name=name)
 
 
 def _run_as_rank(app: typer.Typer, name: str) -> None:
@@ -38,7 +44,7 @@ def _run_as_rank(app: typer.Typer, name: str) -> None:
     # Otherwise each surviving rank buries the first cause under a C++ stack trace.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
-        app(prog_name=name)
+        _call(app, name)
     except (Exception, Stopped) as error:
         from gtscale.runtime.watchdog.watchdog import abort_job
 

@@ -6,12 +6,14 @@ named `no` or `007` keeps its spelling, and `true` never passes for 1.
 
 import re
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from gtscale.errors import UserError
+from gtscale.units import size_text
 
 Key = tuple[str, ...]
 
@@ -19,19 +21,77 @@ Key = tuple[str, ...]
 UNTYPED: Key = ("model", "args")
 # Here a lone value is short for `{path: value}`, so that it merges with the table's other keys.
 TABLES = (("data", "edges"), ("data", "nodes"))
+_MERGE = "tag:yaml.org,2002:merge"
+
+MAX_BYTES = 4_000_000  # of the file, and of its text with every alias written out
+MAX_VALUES = 100_000  # keys, values, lists and blocks, with every alias written out
+MAX_DEPTH = 64
+_TOO_DEEP = f"the values are nested deeper than the limit of {MAX_DEPTH} levels. Flatten them."
+# An escape can spell these, but no file name or output can hold them. The other surrogates stand for a name's bytes.
+_NOT_TEXT = re.compile("[\0\ud800-\udc7f\udd00-\udfff]")
+
+
+class _Refused(yaml.MarkedYAMLError):
+    """The text is valid YAML that is not read. Its `problem` gives the cause and the fix."""
 
 
 class _Loader(yaml.SafeLoader):
-    pass
+    """A loader that stops at the first node past a limit. A few lines of aliases can stand for billions of values."""
+
+    def __init__(self, text: str | bytes = "", depth: int = 0) -> None:
+        super().__init__(text)
+        self._depth, self._values, self._characters = depth, 0, 0
+
+    def get_single_node(self) -> yaml.Node | None:
+        try:
+            return super().get_single_node()
+        except (ValueError, OverflowError):  # The scanner does not check the numbers in escapes and directives.
+            raise yaml.MarkedYAMLError(None, None, "a number is out of range", self.get_mark()) from None
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
+        event = self.peek_event()
+        is_alias = isinstance(event, yaml.AliasEvent)
+        if not is_alias:
+            self._count(getattr(event, "value", ""), self._depth, event)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias:
+            self._count_copy(node, self._depth, event)
+        return node
+
+    def _count_copy(self, node: Any, depth: int, alias: Any) -> None:
+        if node.end_mark is None:
+            raise _Refused(None, None, "an alias refers to the block that holds it. Remove it.", alias.start_mark)
+        self._count(node.value if isinstance(node, yaml.ScalarNode) else "", depth, alias)
+        if isinstance(node, yaml.CollectionNode):
+            for inner in chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value:
+                self._count_copy(inner, depth + 1, alias)
+
+    def _count(self, text: str, depth: int, event: Any) -> None:
+        self._values, self._characters = self._values + 1, self._characters + len(text)
+        if depth > MAX_DEPTH:
+            raise _Refused(None, None, _TOO_DEEP, event.start_mark)
+        if found := _NOT_TEXT.search(text):
+            problem = f"{found[0]!r} is not a character of text. Use single quotes, in which a backslash is itself."
+            raise _Refused(None, None, problem, event.start_mark)
+        if self._values > MAX_VALUES or self._characters > MAX_BYTES:
+            problem = (
+                f"with its aliases written out, the YAML passes the limit of {MAX_VALUES:,} values or "
+                f"{size_text(MAX_BYTES)}. Use fewer aliases, or a pattern such as emb_* for a long list of columns."
+            )
+            raise _Refused(None, None, problem, event.start_mark)
 
 
 class Dumper(yaml.SafeDumper):
-    pass
+    def choose_scalar_style(self) -> str:
+        # Outside double quotes, this line break would be read back as a space.
+        return '"' if "\x85" in getattr(self.event, "value", "") else super().choose_scalar_style()
 
 
 for _class in (_Loader, Dumper):  # YAML 1.1 would read 1e-3 as text.
     _class.add_implicit_resolver(
-        "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+        "tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+(\.\d*)?|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
     )
 Dumper.add_multi_representer(Path, lambda dumper, path: dumper.represent_str(str(path.absolute())))
 
@@ -50,7 +110,14 @@ class Document:
         """Parse the YAML file at `path`."""
         document = cls(str(path))
         try:
-            root = yaml.compose(path.read_bytes(), _Loader)
+            with path.open("rb") as file:
+                text = file.read(MAX_BYTES + 1)
+            if len(text) > MAX_BYTES:
+                raise UserError(
+                    f"{path} is larger than the limit of {size_text(MAX_BYTES)} for YAML. Check that it is the right "
+                    "file; a graph is given as data.path=FILE."
+                )
+            root = _Loader(text).get_single_node()
             if root is not None and not isinstance(root, yaml.MappingNode):
                 raise UserError(f"{path} is not a config. It should hold `key: value` lines, such as `data:`.")
             document.values = document._value(root, (), None)
@@ -60,8 +127,6 @@ class Document:
             raise UserError(f"{path}, {_explain_syntax(error)}") from None
         except yaml.YAMLError:
             raise UserError(f"{path} is not UTF-8 text. Give a YAML config, saved as UTF-8.") from None
-        except RecursionError:
-            raise UserError(f"{path}: an alias refers to the block that holds it. Remove it.") from None
         return document
 
     def override(self, text: str) -> None:
@@ -71,15 +136,19 @@ class Document:
         key = tuple(dotted.split("."))
         if not equals or not all(key):
             raise UserError(f"{text!r} is not an override. Write it as key=value, such as train.epochs=50.")
+        if len(key) > MAX_DEPTH:
+            raise UserError(f"{place}: {_TOO_DEEP}")
         for depth in range(len(key)):
             self._overrides[key[: depth + 1]] = place
         try:
             if value.startswith(("[", "{", '"', "'")):
-                node = yaml.compose(value, _Loader)
+                node = _Loader(value, len(key)).get_single_node()
             else:  # The value is taken whole, so that a path may hold `#` or `: `.
                 node = yaml.ScalarNode(_Loader("").resolve(yaml.ScalarNode, value, (True, False)), value)
             nested = self._value(node, key, place)
-        except (yaml.YAMLError, RecursionError):
+        except _Refused as error:
+            raise UserError(f"{place}: {error.problem}") from None
+        except yaml.YAMLError:
             raise UserError(f"{place}: the value is not valid YAML. Check its brackets and quotes.") from None
         for name in reversed(key):
             nested = {name: nested}
@@ -108,7 +177,8 @@ class Document:
         if node.tag.endswith(":null") or key[: len(UNTYPED)] == UNTYPED:
             try:
                 return _Loader("").construct_object(node)
-            except ValueError:  # It only looks like its type, as 2024-13-01 looks like a date.
+            # It only looks like its type, as 2024-13-01 looks like a date, or a tag gives it a type that it lacks.
+            except (ValueError, OverflowError, LookupError, AttributeError):
                 kind = node.tag.rpartition(":")[2]
                 raise UserError(f"{self.place(key)}: {node.value!r} is not a valid {kind}. Quote it.") from None
         return {"path": node.value} if key in TABLES else node.value
@@ -125,10 +195,14 @@ class Document:
                 also = "" if override else f" (first on line {earlier.start_mark.line + 1})"
                 raise UserError(f"{place(name)}: {'.'.join((*key, name.value))} is given twice{also}. Keep one.")
 
-        flat = yaml.MappingNode(node.tag, list(node.value), node.start_mark)
-        _Loader("").flatten_mapping(flat)  # This expands `<<: *anchor`.
-        values = {}
-        for name, value in flat.value:
+        values: dict[str, Any] = {}
+        for name, value in sorted(node.value, key=lambda pair: pair[0].tag != _MERGE):
+            if name.tag == _MERGE:  # The block's own keys win over those of `<<: *anchor`, and so do earlier anchors.
+                for base in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
+                    if not isinstance(base, yaml.MappingNode):
+                        raise UserError(f"{place(name)}: `<<` takes blocks of keys. Write it as `<<: *anchor`.")
+                    values |= self._mapping(base, key, override)
+                continue
             inner = (*key, name.value)
             (self._overrides if override else self._places)[inner] = place(name)
             values[name.value] = self._value(value, inner, override)
@@ -144,6 +218,8 @@ def _merged(old: Any, new: Any) -> Any:
 def _explain_syntax(error: yaml.MarkedYAMLError) -> str:
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     problem = error.problem
+    if isinstance(error, _Refused):
+        return f"line {line}: {problem}"
     if error.context and error.context_mark:
         problem = f"{error.context} from line {error.context_mark.line + 1}, {problem}"
     return f"line {line}: not valid YAML ({problem}). Check the brackets, quotes and indentation (spaces only)."

@@ -1,5 +1,6 @@
 """Read a YAML file and its overrides into a checked `Config`, and write a `Config` back as YAML."""
 
+import os
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -15,6 +16,7 @@ from gtscale.config.schema import Config
 from gtscale.errors import UserError
 
 VERSION = 1
+_MOST_MISTAKES = 20  # that one message lists
 
 _EXPECTED = {
     "bool": "true or false",
@@ -87,7 +89,7 @@ def dump_config(config: Config) -> str:
     """
     values = config.model_dump(by_alias=True)
     values["data"] = {key: value for key, value in values["data"].items() if value is not None}
-    if (cluster := config.parallel.cluster) and Path(cluster).is_file():  # Otherwise it names a preset.
+    if (cluster := config.parallel.cluster) and os.path.isfile(cluster):  # noqa: PTH113 (never raises)
         values["parallel"]["cluster"] = Path(cluster)
     return yaml.dump({"version": VERSION, **values}, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
@@ -119,7 +121,11 @@ def _explain_all(errors: list[ErrorDetails], document: Document) -> str:
         key = tuple(part for part in error["loc"] if isinstance(part, str))
         while key and error["type"] != "extra_forbidden" and ".".join(key) not in known:
             key = key[:-1]  # Pydantic appends the member of a union that it tried.
-        lines.setdefault(key, f"{document.place(key)}: {_explain(error, key, known)}")
+        if key in lines:
+            continue
+        if len(lines) == _MOST_MISTAKES:
+            return "\n".join([*lines.values(), "There are more mistakes after these."])
+        lines[key] = f"{document.place(key)}: {_explain(error, key, known)}"
     return "\n".join(lines.values())
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from gtscale.config.data import DataConfig
-from gtscale.config.fields import Location, Section
+from gtscale.config.fields import Count, Location, Section
 from gtscale.config.roles import Role
 from gtscale.registry.layers import LAYERS
 
@@ -32,11 +32,11 @@ class ModelConfig(Section):
     block: Literal["residual", "plain"] = "residual"
     """The kind of block. `residual` is a pre-norm block with a feed-forward part. `plain` is the convolution alone,
     which for the transformer is `X' = X W + attention(X)`."""
-    layers: int = Field(default=3, ge=1)
+    layers: Count = Field(default=3, ge=1, le=4096)
     """The number of blocks."""
-    hidden: int = Field(default=128, ge=1)
+    hidden: Count = Field(default=128, ge=1, le=65536)
     """The width of each block. For layers with several heads, it must be a multiple of `model.heads`."""
-    heads: int = Field(default=8, ge=1)
+    heads: Count = Field(default=8, ge=1, le=65536)
     """The number of attention heads."""
     dropout: float = Field(default=0.2, ge=0, lt=1)
     """The dropout rate on the activations."""

@@ -1,10 +1,10 @@
 """The limits on the size of a graph, which readers check before they allocate its arrays."""
 
-import os
 import shutil
 from pathlib import Path
 
 from gtscale.errors import UserError
+from gtscale.memory_limit import check_memory
 from gtscale.units import size_text
 
 MAX_NODES = 2**31 - 1  # Edges name their source in 32 bits.
@@ -24,13 +24,11 @@ def check_nodes(nodes: int, where: str) -> None:
             f"{where} has {nodes:,} nodes; the limit is {MAX_NODES:,}. Use a smaller graph, or, if the "
             "node numbers have gaps, give the edges as a table (data.edges), whose ids may be anything."
         )
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if (needed := nodes * _BYTES_PER_NODE) > memory:
-        raise UserError(
-            f"{where} has {nodes:,} nodes, which take about {needed / 1e9:,.0f} GB to prepare; "
-            f"this machine has {memory / 1e9:,.0f} GB. Use a larger machine, or, if the node numbers have "
-            "gaps, give the edges as a table (data.edges)."
-        )
+    check_memory(
+        nodes * _BYTES_PER_NODE,
+        f"Preparing the {nodes:,} nodes of {where}",
+        "Allow more memory, or, if the node numbers have gaps, give the edges as a table (data.edges).",
+    )
 
 
 def check_width(width: int, where: str, limit: int = MAX_WIDTH) -> None:

@@ -24,7 +24,7 @@ from gtscale.train.console import Console
 from gtscale.train.loop import TrainingLoop
 from gtscale.train.planning import Planned, memory_advice, plan_job
 from gtscale.train.race_rules import open_race
-from gtscale.train.trainer import Trainer
+from gtscale.train.trainer import Trainer, checked_model_sizes
 
 
 def train(config: Config, job: Job) -> dict[str, Any]:
@@ -57,6 +57,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
             if folder is not None:
                 folder.rewind(start)
         else:
+            checked_model_sizes(config, dataset, trains_on=job.device)  # The planner's probe builds the model too.
             resume.forget_outdated_race(description, start.state)
             earlier = resume.with_earlier_layout(config, description, start.state, job)
             planned = plan_job(earlier or config, dataset, job)

@@ -14,6 +14,7 @@ from gtscale.errors import UserError
 from gtscale.kernels.precision import products_in
 from gtscale.models.graph_model import GraphModel
 from gtscale.models.instantiate import ModelSizes
+from gtscale.models.model_size import check_model_size
 from gtscale.nn.dropout import make_key, set_step
 from gtscale.parallel.replicas import sync_gradients, sync_parameters
 from gtscale.parallel.shard import Shard
@@ -190,8 +191,16 @@ def build_model(config: Config, dataset: Dataset) -> nn.Module:
 
     It is called as `model(features, part, *edge_attr)`, and returns `[this rank's nodes, the task's head width]`.
     """
+    sizes = checked_model_sizes(config, dataset)
     torch.manual_seed(config.train.seed)
-    return make_model(config, ModelSizes.of(config, dataset, task_class(config, dataset).head_width(dataset)))
+    return make_model(config, sizes)
+
+
+def checked_model_sizes(config: Config, dataset: Dataset, trains_on: torch.device | None = None) -> ModelSizes:
+    """Return the sizes that the graph gives the model, or refuse a model whose weights cannot fit."""
+    sizes = ModelSizes.of(config, dataset, task_class(config, dataset).head_width(dataset))
+    check_model_size(config.model, sizes.in_channels, sizes.out_channels, sizes.edge_dim, trains_on)
+    return sizes
 
 
 def _gradient_norm(parameters: list[nn.Parameter]) -> Tensor:

@@ -2,8 +2,10 @@ import re
 from pathlib import Path
 
 import pytest
+import yaml
 
 from gtscale.config import dump_config, load_config
+from gtscale.data.datasets.catalog import named_set
 from gtscale.errors import UserError
 from tests.conftest import ROOT
 
@@ -102,6 +104,14 @@ def test_an_override_that_names_a_graph_replaces_the_files(read, text, override,
         ("data: {name: cora\n", "job.yaml, line 2: not valid YAML (while parsing a flow mapping from line 1"),
         ("data: &a {edges: *a}", "an alias refers to the block that holds it"),
         (DATA + "model: {args: {a: !!python/name:os.getcwd x}}", "line 3: not valid YAML"),
+        (DATA + 'output: "\\U00110000"', "line 3: not valid YAML (a number is out of range)"),
+        (DATA + 'output: "runs\\0"', "line 3: '\\x00' is not a character of text"),
+        (DATA + 'parallel: {cluster: "\\ud800"}', "line 3: '\\ud800' is not a character of text"),
+        (DATA + "model: {args: {a: !!bool tab}}", "line 3: 'tab' is not a valid bool"),
+        (DATA + "model: {args: {a: !!float ''}}", "line 3: '' is not a valid float"),
+        (DATA + "model: {args: {a: !!timestamp x}}", "line 3: 'x' is not a valid timestamp"),
+        (DATA + "model: {<<: {[a]: b}}", "line 3: a key must be a plain name"),
+        (DATA + "model: {<<: [1]}", "line 3: `<<` takes blocks of keys"),
         (b"data: {name: caf\xe9}", "not UTF-8"),
         ("version: 2\n" + DATA, "line 1: this config has format version 2"),
     ],
@@ -122,12 +132,65 @@ def test_a_mistake_in_the_file_gets_one_line_with_its_place(read, text, message)
         (["train.lr=fast", "train.seed=1"], "Override train.lr=fast: train.lr must be a number"),
         (["data.fractions=[1, 0"], "not valid YAML"),
         (["model.args.since=2024-13-01"], "since=2024-13-01: '2024-13-01' is not a valid timestamp"),
+        (['output="\\U00110000"'], "not valid YAML"),
+        (["model.args.a=" + "[" * 70 + "]" * 70], "the limit of 64 levels"),
+        (["model.args" + ".a" * 2000 + "=1"], "the limit of 64 levels"),
         (["data.path=a", "data.name=b"], "exactly one of"),
     ],
 )
 def test_a_mistake_in_an_override_names_it(read, overrides, message):
     with pytest.raises(UserError, match=re.escape(message)):
         read(DATA, *overrides)
+
+
+def aliases(count, copies, first="x"):
+    lines = [f"    a{n + 1}: &a{n + 1} [{f'*a{n}, ' * copies}]\n" for n in range(count)]
+    return f"{DATA}model:\n  args:\n    a0: &a0 {first}\n{''.join(lines)}"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        pytest.param(DATA + "#" * 4_000_000, "larger than the limit of 4.0 MB", id="bytes"),
+        pytest.param(aliases(30, 9), "line 11: with its aliases written out", id="aliases"),
+        pytest.param(aliases(3, 9, "x" * 10_000), "limit of 100,000 values or 4.0 MB", id="aliases of long text"),
+        pytest.param(aliases(1500, 1), "line 67: the values are nested deeper", id="nested aliases"),
+        pytest.param(DATA + "model: " + "[" * 5000, "line 3: the values are nested deeper", id="brackets"),
+        pytest.param(
+            "a0: &a0 {x: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [*a{n}, *a{n}]}}\n" for n in range(60)),
+            "with its aliases written out",
+            id="merges",
+        ),
+    ],
+)
+def test_yaml_past_a_limit_is_refused_with_it(read, text, message):
+    with pytest.raises(UserError, match=message):
+        read(text)
+
+
+def test_a_config_may_name_20000_columns_and_nest_to_the_limit(read):
+    columns, deepest = tuple(f"column_{n}" for n in range(20_000)), "model.args" + ".a" * 62 + "=1"
+    config = read(f"data: {{edges: e.csv, nodes: {{path: n.csv, features: [{', '.join(columns)}]}}}}", deepest)
+    assert config.data.nodes.features == columns
+    assert read(dump_config(read(DATA, deepest))).model == config.model
+
+
+def test_a_flood_of_mistakes_is_cut_short(read):
+    with pytest.raises(UserError, match="more mistakes after these") as caught:
+        read(DATA + "".join(f"key{n}: 1\n" for n in range(3000)))
+    assert str(caught.value).count("unknown key") == 20
+
+
+def test_merges_are_yamls_own(read):
+    args = "{a: &a {x: 1, y: 1}, b: &b {x: 2, <<: *a, z: 2}, c: {<<: [*b, *a], z: 3}, d: *b, e: {'<<': 1}}"
+    assert read(f"{DATA}model: {{args: {args}}}").model.args == yaml.safe_load(args)
+
+
+@pytest.mark.parametrize("override", ["data.unlabelled=a\x85b", "parallel.cluster=" + "c" * 300], ids=["NEL", "long"])
+def test_odd_text_survives_a_dump(read, override):
+    config = read(DATA, override)
+    again = read(dump_config(config))
+    assert (again.data.unlabelled, again.parallel.cluster) == (config.data.unlabelled, config.parallel.cluster)
 
 
 def test_an_absent_file():
@@ -162,6 +225,11 @@ def test_a_dumped_config_reruns_from_another_folder(read, tmp_path, monkeypatch)
 def test_a_shipped_config_loads_and_names_its_graph(path):
     data = load_config(path).data
     assert data.name in (path.stem, "synthetic") or path.stem in str(data.edges.path)
+
+
+def test_the_config_of_arxiv_is_undirected_and_the_named_set_is_not():
+    assert load_config(ROOT / "configs/ogbn-arxiv.yaml").data.undirected
+    assert not named_set("ogbn-arxiv").undirected
 
 
 def test_a_cluster_file_may_start_at_home(read):

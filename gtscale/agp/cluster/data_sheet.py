@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gtscale.agp.cluster.schema import Cluster, Collective, Compute, Curve, Hardware, Ratings
-from gtscale.config.document import Document
+from gtscale.config.document import MAX_BYTES, Document
 from gtscale.errors import UserError
 from gtscale.units import parse_bandwidth, parse_count, parse_flops, parse_size
 
@@ -42,8 +42,8 @@ _KEYS = ["version", "name", *_FIGURES]
 
 def is_data_sheet(path: Path) -> bool:
     """Tell whether a file is meant as a data sheet: it is named as YAML, and is not a profile under such a name."""
-    with suppress(OSError):
-        return path.suffix.lower() in (".yaml", ".yml") and b'"format_version"' not in path.read_bytes()
+    with suppress(OSError), path.open("rb") as file:
+        return path.suffix.lower() in (".yaml", ".yml") and b'"format_version"' not in file.read(MAX_BYTES)
     return False
 
 

@@ -1,6 +1,5 @@
 """These functions describe the hardware that this process runs on."""
 
-import os
 import platform
 import re
 from contextlib import suppress
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from gtscale.agp.cluster.schema import Hardware
+from gtscale.memory_limit import host_limit
 from gtscale.runtime.collectives import Collectives
 from gtscale.runtime.torchrun import local_world_size
 
@@ -21,8 +21,8 @@ def local_hardware(device: torch.device, ranks: int) -> Hardware:
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         return here(device="cuda", name=card.name, memory_bytes=card.total_memory)
-    threads = torch.get_num_threads()
-    return here(device="cpu", name=processor(), memory_bytes=_host_memory(), shared_memory=True, threads=threads)
+    threads, memory = torch.get_num_threads(), int(host_limit().bytes)
+    return here(device="cpu", name=processor(), memory_bytes=memory, shared_memory=True, threads=threads)
 
 
 def common_hardware(collectives: Collectives, device: torch.device) -> Hardware:
@@ -31,17 +31,6 @@ def common_hardware(collectives: Collectives, device: torch.device) -> Hardware:
     values = torch.tensor([own.memory_bytes, own.ranks_per_host], device=device)
     memory, per_host = collectives.all_reduce(values, dist.ReduceOp.MIN).tolist()
     return own.model_copy(update={"memory_bytes": memory, "ranks_per_host": per_host})
-
-
-def _host_memory() -> int:
-    """Return the host's memory, or less if a control group limits this process, as under Slurm or in a container."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    with suppress(OSError):
-        own = Path(Path("/proc/self/cgroup").read_text().rpartition("::/")[2].strip())
-        for group in (own, *own.parents):
-            with suppress(OSError, ValueError):
-                limits.append(int((Path("/sys/fs/cgroup") / group / "memory.max").read_text()))
-    return min(limits)
 
 
 def processor() -> str:

@@ -1,3 +1,5 @@
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -96,5 +98,5 @@ def test_limits_are_refused_before_anything_is_allocated(tmp_path):
 
 
 def test_more_nodes_than_memory_holds_are_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(limits.os, "sysconf", lambda name: 2**15)
-    assert "this machine has 1 GB" in refusal(path=write_npz(tmp_path / "g.npz", edges=[[0, 10**9]]))
+    monkeypatch.setattr(os, "sysconf", lambda name: 2**15)
+    assert "this machine has 1.1 GB" in refusal(path=write_npz(tmp_path / "g.npz", edges=[[0, 10**9]]))

@@ -35,6 +35,13 @@ def test_doctor_reports_a_sound_installation():
     assert torch.__version__ in result.output and f"ok: {cpu.variants()[0]} (in use)" in result.output
 
 
+def test_doctor_fails_where_cuda_cannot_start_on_the_hosts_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    result = run_doctor()
+    assert (result.exit_code, "FAILED: this host has 4 GPU(s), but CUDA" in result.output) == (1, True)
+
+
 def test_doctor_fails_on_a_wrong_kernel_and_still_reports_the_rest(monkeypatch):
     monkeypatch.setattr(cpu.CpuBackend, "spmm", lambda *arguments: arguments[-1].zero_())
     monkeypatch.setenv("GTSCALE_CACHE", f"{__file__}/below a file")
