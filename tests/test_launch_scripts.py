@@ -23,14 +23,23 @@ import json, os, signal, sys, time
 from pathlib import Path
 name, status = Path(sys.argv[0]).name, os.environ.get("SRUN_STATUS", "0")
 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+name = next((stage for stage in ("doctor", "prepare") if stage in sys.argv), name)
+with open("calls", "a") as calls:
+    print(name, file=calls)
+Path("threads").write_text(os.environ.get("OMP_NUM_THREADS", ""))
 Path(name + ".json").write_text(json.dumps(sys.argv[1:]))
+while os.environ.get("WAITS") == name and not Path("go").exists():
+    time.sleep(0.02)
 if name == "srun":
     if os.environ.get("SRUN_WAITS"):
         signal.sigtimedwait([signal.SIGUSR1], 1)
         time.sleep(0.2)
     Path("saved").touch()
     sys.exit(int(status))
+sys.exit(3 if os.environ.get("FAILS") == name else 0)
 """
+
+each_script = pytest.mark.parametrize("path", ["launch/train.sbatch", "profiling/profile.sbatch"])
 
 
 def submit(folder, script, *arguments, **variables):
@@ -63,6 +72,7 @@ def test_the_script_asks_for_the_plans_gpus(ranks, nodes, gpus):
 def test_the_allocation_stands_where_slurm_reads_it():
     script = sbatch_script(None, [], ALLOCATION, ranks=1, ranks_per_host=8)
     header = set(takewhile(lambda line: line.startswith("#"), script.splitlines()))
+    assert script.count("#SBATCH --mem") == 1
     assert {"#SBATCH --time=01:30:00", "#SBATCH --mem=12G", "#SBATCH --signal=B:USR1@300"} <= header
     assert "\nexport TORCH_ELASTIC_SHUTDOWN_TIMEOUT=280\n" in script
 
@@ -89,3 +99,48 @@ def test_only_an_unfinished_job_that_ran_out_of_time_is_requeued(tmp_path, numbe
     assert job.wait(30) == status
     assert (tmp_path / "saved").exists()
     assert (tmp_path / "scontrol.json").exists() == requeued
+
+
+@each_script
+def test_a_shipped_script_asks_for_memory(path):
+    assert "#SBATCH --mem=0" in takewhile(lambda line: line.startswith("#"), (ROOT / path).read_text().splitlines())
+
+
+@each_script
+@pytest.mark.parametrize(
+    ("variables", "ranks", "threads"),
+    [
+        ({"SLURM_GPUS_ON_NODE": "8", "SLURM_GPUS_PER_NODE": "a100:2"}, "gpu", "8"),  # an exclusive node
+        ({"SLURM_GPUS_ON_NODE": "8"}, "gpu", "2"),
+        ({"SLURM_GPUS_ON_NODE": ""}, "1", "16"),
+        ({"RANKS": "4"}, "4", "4"),
+    ],
+)
+def test_gpus_are_counted_inside_the_step(tmp_path, path, variables, ranks, threads):
+    assert submit(tmp_path, (ROOT / path).read_text(), SLURM_CPUS_PER_TASK="16", **variables).wait(30) == 0
+    assert f"--nproc-per-node={ranks}" in json.loads((tmp_path / "srun.json").read_text())
+    assert (tmp_path / "threads").read_text() == threads
+
+
+@each_script
+def test_nothing_runs_after_a_failed_doctor(tmp_path, path):
+    assert submit(tmp_path, (ROOT / path).read_text(), FAILS="doctor").wait(30) == 3
+    assert (tmp_path / "calls").read_text().split() == ["doctor"]
+
+
+@pytest.mark.parametrize(
+    ("stage", "number", "calls"),
+    [
+        ("doctor", signal.SIGUSR1, ["doctor", "prepare", "scontrol"]),
+        ("doctor", signal.SIGTERM, ["doctor"]),
+        ("prepare", signal.SIGUSR1, ["doctor", "prepare", "scontrol"]),
+        ("prepare", signal.SIGTERM, ["doctor", "prepare"]),
+    ],
+)
+def test_a_signal_before_training_lets_the_stage_end_and_starts_no_rank(tmp_path, stage, number, calls):
+    job = submit(tmp_path, sbatch_script(None, [], ALLOCATION, ranks=2, ranks_per_host=2), WAITS=stage)
+    wait_for(stage, (tmp_path / f"{stage}.json").exists)
+    job.send_signal(number)
+    (tmp_path / "go").touch()
+    assert job.wait(30) == 1
+    assert (tmp_path / "calls").read_text().split() == calls

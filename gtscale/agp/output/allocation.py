@@ -20,6 +20,7 @@ _LONGEST_NOTICE_SECONDS = 2**16 - 1  # that Slurm accepts
 
 # These are allowances, since a profile times neither the disk nor a job's start.
 _LAUNCH_SECONDS = 120  # to import torch from a shared disk, meet the other ranks, and compile the kernels
+_DOCTOR_SECONDS = 30  # for `gtscale doctor` to check one GPU, or the CPU
 _DISK_BYTES_PER_SECOND, _DOWNLOAD_BYTES_PER_SECOND = 1e8, 5e6
 _CUTTING_SECONDS = 1e-7  # for each of a rank's edges
 _PREPARING_EDGE_SECONDS, _PREPARING_VALUE_SECONDS = 2e-6, 1e-7  # for each edge, and each feature's value, read as text
@@ -42,7 +43,12 @@ def allocation_for(result: SearchResult, prediction: Prediction) -> Allocation:
     train, step, basis = workload.config.train, prediction.seconds, prediction.time.provenance
     save = checkpoint_bytes(prediction) / _DISK_BYTES_PER_SECOND
     evaluation = step + save / 4  # It is allowed a whole step, and may save the best weights.
-    before_training = {"preparing": _preparing_seconds(workload), "start-up": _start_up_seconds(workload, prediction)}
+    gpus = min(prediction.plan.ranks, hardware.ranks_per_host) if hardware.device == "cuda" else 0
+    before_training = {
+        "doctor": _DOCTOR_SECONDS * (1 + gpus),
+        "preparing": _preparing_seconds(workload),
+        "start-up": _start_up_seconds(workload, prediction),
+    }
     parts = before_training | {
         f"{train.epochs:,} steps": train.epochs * step,
         "evaluations": math.ceil(train.epochs / train.eval_every) * evaluation,

@@ -40,6 +40,7 @@ def sbatch_script(
         "#SBATCH --gpus-per-node": f"{local}" if gpus else None,
         "#SBATCH --cpus-per-task": f"{local * (threads or CPUS_PER_RANK)}",
         "#SBATCH --time": f"{hours:02}:{minutes:02}:00",
+        "#SBATCH --mem": f"{allocation.gibibytes}G",
         "#SBATCH --signal": f"B:USR1@{allocation.notice_seconds}",
         "export TORCH_ELASTIC_SHUTDOWN_TIMEOUT": f"{allocation.notice_seconds - _EXIT_SECONDS}",
         "job": f"({' '.join(job)})",
@@ -53,7 +54,6 @@ def sbatch_script(
         if name == "#SBATCH --time":
             for sentences in allocation.explanation:
                 lines += textwrap.wrap(sentences, 120, initial_indent="# ", subsequent_indent="#   ")
-            lines.append(f"#SBATCH --mem={allocation.gibibytes}G")
         if name not in filled:
             lines.append(line)
         elif filled[name] is not None:
