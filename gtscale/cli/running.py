@@ -7,6 +7,7 @@ import warnings
 
 import typer
 
+from gtscale.cli.out_of_memory import advising_on_memory
 from gtscale.errors import UserError
 from gtscale.runtime import torchrun
 from gtscale.runtime.signals import Stopped
@@ -23,7 +24,7 @@ def run(app: typer.Typer, name: str) -> None:
         _run_as_rank(app, name)
         return
     try:
-        app(prog_name=name)
+        _call(app, name)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(torchrun.USER_ERROR_STATUS)
@@ -38,6 +39,11 @@ def run(app: typer.Typer, name: str) -> None:
         sys.exit(stop.status)
 
 
+def _call(app: typer.Typer, name: str) -> None:
+    with advising_on_memory(command="".join(sys.argv[1:2])):
+        app(prog_name=name)
+
+
 def _run_as_rank(app: typer.Typer, name: str) -> None:
     if torchrun.restarted_after_user_error():
         torchrun.write_error_file(root_cause=True)
@@ -45,7 +51,7 @@ def _run_as_rank(app: typer.Typer, name: str) -> None:
     # Otherwise each surviving rank buries the first cause under a C++ stack trace.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
-        app(prog_name=name)
+        _call(app, name)
     except (Exception, Stopped) as error:
         from gtscale.runtime.watchdog.watchdog import abort_job
 
