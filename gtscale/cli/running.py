@@ -1,11 +1,13 @@
 """How a command starts, and how it ends on a user's mistake, a signal or a failed rank."""
 
+import errno
 import os
 import sys
 import warnings
 
 import typer
 
+from gtscale.cli.out_of_memory import advising_on_memory
 from gtscale.errors import UserError
 from gtscale.runtime import torchrun
 from gtscale.runtime.signals import Stopped
@@ -22,13 +24,24 @@ def run(app: typer.Typer, name: str) -> None:
         _run_as_rank(app, name)
         return
     try:
-        app(prog_name=name)
+        _call(app, name)
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
+        sys.exit(torchrun.USER_ERROR_STATUS)
+    except OSError as error:  # Such as standard output on a full disk.
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try again at its exit.
+        print(f"error: Cannot write {error.filename or 'the output'}: {error.strerror}. Make room.", file=sys.stderr)
         sys.exit(torchrun.USER_ERROR_STATUS)
     except Stopped as stop:
         print(stop, file=sys.stderr)
         sys.exit(stop.status)
+
+
+def _call(app: typer.Typer, name: str) -> None:
+    with advising_on_memory(command="".join(sys.argv[1:2])):
+        app(prog_name=name)
 
 
 def _run_as_rank(app: typer.Typer, name: str) -> None:
@@ -38,7 +51,7 @@ def _run_as_rank(app: typer.Typer, name: str) -> None:
     # Otherwise each surviving rank buries the first cause under a C++ stack trace.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
-        app(prog_name=name)
+        _call(app, name)
     except (Exception, Stopped) as error:
         from gtscale.runtime.watchdog.watchdog import abort_job
 

@@ -19,7 +19,7 @@ from tests.released.write_fixtures import EPOCHS, losses
 from tests.released.write_table_fixtures import FIXTURES, JOB, misread_job
 
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
-RUN, WARNING = Path(EXPECTED["folder"]), "trained by gtscale 0.1.0"
+RUN, WARNING = Path(EXPECTED["folder"]), "trained by an earlier gtscale"
 TRAIN = ["train", *JOB.split(), f"train.epochs={EPOCHS}"]
 
 
