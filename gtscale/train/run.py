@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from gtscale.config import Config
+from gtscale.data import Dataset
 from gtscale.errors import UserError
 from gtscale.kernels.dispatch import backend_for
 from gtscale.kernels.precision import precision_on, tf32_warnings
@@ -99,7 +100,7 @@ def _restore(start: Checkpoint, trainer: Trainer, folder: RunFolder | None, conf
         folder.save_config(config)
 
 
-def _print_plan(planned: Planned, dataset: data.Dataset, job: Job, console: Console) -> None:
+def _print_plan(planned: Planned, dataset: Dataset, job: Job, console: Console) -> None:
     config, backend = planned.config, backend_for(job.device, torch.float32)
     kernels = " ".join(filter(None, [backend.name, getattr(backend, "variant", None)]))
     precision = precision_on(job.device, config.train.precision)
@@ -134,7 +135,7 @@ def _print_resumption(state: State, description: consistency.Description, consol
 
 
 @contextmanager
-def _explaining_out_of_memory(config: Config, state: State, dataset: data.Dataset, job: Job) -> Iterator[None]:
+def _explaining_out_of_memory(config: Config, state: State, dataset: Dataset, job: Job) -> Iterator[None]:
     """Turn a failed allocation into a `UserError` with the planner's advice."""
     try:
         yield
