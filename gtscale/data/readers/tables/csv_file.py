@@ -82,12 +82,9 @@ class CsvFile:
                 f"Set {other}, or {self._key}.separator=',' if commas separate the cells."
             )
         rows = (self.layout.row(k, self.separator) for k, x in enumerate(self.preamble) if not re.match(COMMENT, x))
-        if full := [row.line for row in rows if 1 < sum(map(bool, row.cells)) == len(self.layout.top.cells)]:
-            fix = "Move data below the header" if self._spec.header else "Quote an id that starts with # or %"
-            self._reading.warn(
-                f"{self.path}: {plural(len(full), 'line')} of the table's width, such as "
-                f"{self.preamble[full[0]].strip()[:80]!r}, taken for a title or comment and left out. {fix}."
-            )
+        full = [self.preamble[row.line] for row in rows if 1 < sum(map(bool, row.cells)) == len(self.layout.top.cells)]
+        fix = "Move data below the header" if self._spec.header else "Quote an id that starts with # or %"
+        self._warn_of_left_out(full, fix)
 
     def _copy_if_needed(self) -> None:
         """Give Arrow a plain copy of what it cannot parse itself: xz, or cells between runs of spaces and tabs."""
@@ -115,13 +112,15 @@ class CsvFile:
         names = [str(k) for k in range(len(self.columns))]
         skipped_rows: deque[int] = deque()
         ragged: list[pyarrow.csv.InvalidRow] = []
+        doubtful: list[str] = []  # Such as `#a,b,c`, which may be a comment or a ragged row.
 
         def on_ragged_row(row: pyarrow.csv.InvalidRow) -> str:
-            is_comment = self._has_comments and re.match(COMMENT, row.text)
-            is_comment = is_comment or (self._reading.first_release and row.text.startswith(MARKS))
+            is_comment = (self._has_comments or self._reading.first_release) and row.text.startswith(MARKS)
             if not is_comment and not self._is_blank(row.text):
                 ragged.append(row)
                 return "error"
+            if is_comment and not re.match(COMMENT, row.text):
+                doubtful.append(row.text)
             lines["comment" if is_comment else "blank line"] += 1
             skipped_rows.append(row.number)
             return "skip"
@@ -159,7 +158,15 @@ class CsvFile:
                     batch, rows = batch.filter(keep), rows[keep]
                 lines["row"] += len(rows)
                 yield [pc.utf8_trim_whitespace(batch.column(k)) for k in positions], rows
+        self._warn_of_left_out(doubtful, "Correct any that is a row")
         self.lines = lines
+
+    def _warn_of_left_out(self, lines: list[str], fix: str) -> None:
+        if lines:
+            self._reading.warn(
+                f"{self.path}: {plural(len(lines), 'line')}, such as {lines[0].strip()[:80]!r}, taken for a title or "
+                f"comment and left out. {fix}."
+            )
 
     def _is_blank(self, line: str) -> bool:
         return not line.strip(f' \t\r\n"{self.separator}')

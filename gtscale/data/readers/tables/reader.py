@@ -15,6 +15,7 @@ from gtscale.data.arrays import Array, chunk_slices
 from gtscale.data.messages import plural, quoted_list
 from gtscale.data.readers.tables import node_table
 from gtscale.data.readers.tables.batch import Batch, as_integers, error_at, is_text
+from gtscale.data.readers.tables.layout import MARKS
 from gtscale.data.readers.tables.reading import Reading
 from gtscale.data.readers.tables.table import Table
 from gtscale.data.source import EdgeChunk, EdgeSet, NodeSet, Origin
@@ -49,6 +50,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
         limits.check_nodes(len(ids), str(spec.path))
         nodes = NodeSet(len(ids), ids=ids, warnings=reading.warnings)
         _warn_of_float_ids(ids, edges)
+        _warn_of_marked_ids(ids, edges)
     else:
         nodes = node_table.read(config.nodes, origin.label_kind, config.unlabelled, reading)
     paths = [table.path for table in (spec, config.nodes) if table is not None]
@@ -129,6 +131,16 @@ def _warn_of_float_ids(ids: pa.Array, table: Table) -> None:
         spelled = twins[0].as_py()
         table.reading.warn(
             f"{table.spec.path}: ids such as {spelled[:-2]!r} and {spelled!r} are kept apart. {_JOIN_IDS}"
+        )
+
+
+def _warn_of_marked_ids(ids: pa.Array, table: Table) -> None:
+    """Point out ids such as `#12` among numbers, since their rows were probably meant to be comments."""
+    is_marked = pc.is_in(pc.utf8_slice_codeunits(ids, 0, 1), pa.array(MARKS))
+    if is_marked.true_count and pc.utf8_is_digit(ids).true_count > len(ids) / 2:
+        table.reading.warn(
+            f"{table.spec.path}: ids such as {ids.filter(is_marked)[0].as_py()!r} are read as nodes. If their lines "
+            "are comments, remove them."
         )
 
 

@@ -153,7 +153,8 @@ class Table:
         values = {cell for row in below for cell in row}
         if top and {normalize_name(cell) for cell in top} <= _USUAL_NAMES and values.isdisjoint(top):
             return "names"
-        if any(re.match(NUMBER, cell) or cell in values for cell in top):
+        only_words_below = values and not any(re.match(NUMBER, cell) for cell in values)
+        if any(cell in values or (re.match(NUMBER, cell) and not only_words_below) for cell in top):
             return "data"
         return "names" if values and all(re.match(NUMBER, cell) for cell in values) else "either"
 
@@ -178,6 +179,11 @@ class Table:
 
     def feature_widths(self, besides: Sequence[str]) -> dict[str, int]:
         found = self.widths(self.matching(self.spec.features, "features", besides))
+        if masks := [x for x in found if MASK_NAME.fullmatch(normalize_name(x)) and x not in self.spec.features]:
+            self.reading.warn(
+                f"{self.spec.path}: a pattern makes features of {quoted_list(masks)}. If they mark the split, give "
+                "them that role or name the features one by one."
+            )
         if empty := [name for name, width in found.items() if width is None]:
             self.reading.warn(
                 f"{self.spec.path}: there is no value in the feature column {quoted_list(empty)}, which is filled with "
