@@ -135,8 +135,8 @@ def test_a_folder_in_the_layout_of_dgl():
 def test_a_folder_in_the_layout_of_geom_gcn():
     write(Path("set/out1_graph_edges.txt"), "node_id\tnode_id\n1\t2\n2\t3\n3\t1\n")
     write(Path("set/out1_node_feature_label.txt"), "node_id\tfeature\tlabel\n3\t0,0,1\t0\n1\t1,0,0\t1\n2\t0,1,1\t2\n")
-    data = following_advice("data.path=set data.nodes.features=feature data.nodes.label=label")
-    assert (named_edges(data), data.features.tolist()) == (TRIANGLE, [[0, 0, 1], [1, 0, 0], [0, 1, 1]])
+    data = following_advice("data.path=set", "no column is a feature")
+    assert (named_edges(data), data.features.tolist()) == (TRIANGLE, [[0, 0, 1, 0], [1, 0, 0, 1], [0, 1, 1, 2]])
 
 
 @pytest.mark.parametrize(
