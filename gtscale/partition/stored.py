@@ -13,7 +13,7 @@ from gtscale.config import ParallelConfig
 from gtscale.data.arrays import Array
 from gtscale.data.progress import spinner
 from gtscale.data.store.dataset import Dataset
-from gtscale.data.store.npy import UNREADABLE, memory_map, row_writer
+from gtscale.data.store.npy import UNREADABLE, memory_map, save_array
 from gtscale.files import atomic_write, locked
 from gtscale.partition import clusters
 from gtscale.partition.clusters import Clusters, find_clusters
@@ -104,8 +104,8 @@ def _write(partition: Partition, path: Path, concurrent: bool) -> None:
     order = np.zeros(0, np.int32) if partition.order is None else partition.order
     values = np.concatenate(([0], partition.bounds, order), dtype=np.int32)
     values[0] = _checksum(values)
-    with atomic_write(path, concurrent=concurrent) as unfinished, row_writer(unfinished, np.int32) as append:
-        append(values)
+    with atomic_write(path, concurrent=concurrent) as unfinished:
+        save_array(unfinished, values)
 
 
 def _read(path: Path, nodes: int) -> Partition | None:

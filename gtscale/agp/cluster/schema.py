@@ -2,6 +2,7 @@
 
 import json
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from itertools import pairwise
@@ -11,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeVar, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_validator
 
+from gtscale.checked_json import pop_checksum, with_checksum
 from gtscale.config.fields import Section
 from gtscale.errors import UserError
 from gtscale.files import atomic_write
@@ -250,18 +252,23 @@ def read_profile(path: Path) -> Cluster:
             f"The profile {path} has format version {version}, and this gtscale reads versions "
             f"1 to {FORMAT_VERSION}. {'Upgrade gtscale.' if newer else again}"
         )
+    is_intact = pop_checksum(values)
     try:
-        return Cluster.model_validate(values)
+        cluster = Cluster.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(map(str, first["loc"]))
         raise UserError(f"The profile {path} is damaged at {key}: {first['msg']}. {again}") from None
+    if not is_intact:
+        warnings.warn(f"the profile {path} was edited or damaged, so plans from it may be wrong", stacklevel=1)
+    return cluster
 
 
 def write_profile(cluster: Cluster, path: Path) -> None:
     """Write a profile. An earlier one at `path` is replaced whole or not at all."""
+    values = with_checksum(json.loads(cluster.model_dump_json(exclude_none=True)))
     try:
         with atomic_write(path) as partial:
-            partial.write_text(cluster.model_dump_json(indent=1, exclude_none=True) + "\n")
+            partial.write_text(json.dumps(values, indent=1) + "\n")
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None

@@ -19,7 +19,7 @@ from gtscale.data.prepare.features import DERIVED_FROM, derived_features, write_
 from gtscale.data.source import EdgeSet, NodeSet, Origin
 from gtscale.data.store import checksums
 from gtscale.data.store.manifest import Manifest
-from gtscale.data.store.npy import row_writer
+from gtscale.data.store.npy import row_writer, save_array
 from gtscale.errors import UserError
 from gtscale.registry.readers import READERS
 
@@ -57,10 +57,10 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
         if count != nodes.count:
             given, wanted = plural(count, "node"), plural(nodes.count, "node")
             raise UserError(f"{where} has {what} for {given}, but {wanted}. Give one for each.")
-    np.save(folder / "labels.npy", chosen.values)
-    np.save(folder / "labelled.npy", ~np.isnan(chosen.values).all(axis=1))
+    save_array(folder / "labels.npy", chosen.values)
+    save_array(folder / "labelled.npy", ~np.isnan(chosen.values).all(axis=1))
     if nodes.splits is not None:
-        np.save(folder / "splits.npy", np.atleast_2d(nodes.splits))  # A vector is one split.
+        save_array(folder / "splits.npy", np.atleast_2d(nodes.splits))  # A vector is one split.
     if not isinstance(nodes.ids, int):
         _write_ids(nodes.ids, folder, with_hashes=nodes.splits is None)
 
@@ -136,8 +136,8 @@ def _write_ids(ids: pa.Array, folder: Path, with_hashes: bool) -> None:
     """Write text ids as UTF-8 bytes and offsets, and perhaps the hash of each, by which random splits are drawn."""
     _, offsets, text = ids.cast(pa.large_string()).buffers()
     ends = np.frombuffer(offsets, np.int64)[ids.offset : ids.offset + len(ids) + 1]
-    np.save(folder / "id_offsets.npy", ends - ends[0])
-    np.save(folder / "id_text.npy", np.frombuffer(text, np.uint8)[ends[0] : ends[-1]])
+    save_array(folder / "id_offsets.npy", ends - ends[0])
+    save_array(folder / "id_text.npy", np.frombuffer(text, np.uint8)[ends[0] : ends[-1]])
     if with_hashes:
         with row_writer(folder / "lots.npy", np.uint64) as append:
             for chunk in chunk_slices(len(ids), 16):

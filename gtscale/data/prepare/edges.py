@@ -18,7 +18,7 @@ from gtscale.data import arrays
 from gtscale.data.arrays import Array, node_numbers
 from gtscale.data.prepare.column_stats import ColumnStats
 from gtscale.data.source import EdgeChunk
-from gtscale.data.store.npy import memory_map, row_writer
+from gtscale.data.store.npy import memory_map, row_writer, save_array
 
 Keyed = tuple[NDArray[np.int64], Array | None]  # Keys and their features.
 
@@ -68,7 +68,7 @@ def write_edges(
             add_sources(sources)
             if features is not None:
                 add_features(features)
-    np.save(folder / "offsets.npy", np.concatenate(([0], counts.in_degree.cumsum())))
+    save_array(folder / "offsets.npy", np.concatenate(([0], counts.in_degree.cumsum())))
     return counts
 
 

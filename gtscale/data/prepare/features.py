@@ -12,7 +12,7 @@ from gtscale.data.arrays import Array, as_matrix, chunk_slices, row_chunks
 from gtscale.data.prepare.column_stats import ColumnStats
 from gtscale.data.prepare.edges import EdgeCounts
 from gtscale.data.store import dataset
-from gtscale.data.store.npy import memory_map, row_writer
+from gtscale.data.store.npy import memory_map, row_writer, save_array
 from gtscale.errors import UserError
 
 DERIVED_FROM = {
@@ -90,6 +90,6 @@ def _mean_of_incoming(folder: Path, where: str) -> Array:
 
 def _write_sparse(matrix: sparse.csr_array, stats: ColumnStats, folder: Path) -> None:
     index = np.int32 if matrix.nnz < 2**31 else np.int64  # If their types differ, SciPy copies them on opening.
-    np.save(folder / "feature_offsets.npy", matrix.indptr.astype(index))
-    np.save(folder / "feature_columns.npy", matrix.indices.astype(index))
-    np.save(folder / "feature_values.npy", stats.clean_sparse(matrix).astype(np.float32))
+    save_array(folder / "feature_offsets.npy", matrix.indptr.astype(index))
+    save_array(folder / "feature_columns.npy", matrix.indices.astype(index))
+    save_array(folder / "feature_values.npy", stats.clean_sparse(matrix).astype(np.float32))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from contextlib import ExitStack
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from gtscale.checked_json import pop_checksum, with_checksum
 from gtscale.data.arrays import Array
 from gtscale.data.source import EdgeSet, NodeSet, Origin
-from gtscale.data.store.npy import memory_map
+from gtscale.data.store.npy import UNREADABLE, memory_map, save_array
 from gtscale.errors import UserError, as_user_error
 from gtscale.files import atomic_write
 from gtscale.registry.readers import SAVED_PYG_FILE
@@ -59,23 +61,24 @@ def save_pyg(data: Any, folder: str | Path) -> Path:
     fields: dict[str, Any] = {name: getattr(data, name, None) for name in _FIELDS}
     if fields["edge_attr"] is None:
         fields["edge_attr"] = getattr(data, "edge_weight", None)
-    manifest: dict[str, Any] = {"format": FORMAT}
+    manifest: dict[str, Any] = {"format": FORMAT, "sha256": {}}
     if "sparse" in str(getattr(fields["x"], "layout", "")):
         x = fields.pop("x").to_sparse_csr()
         fields |= zip(_SPARSE_X, (x.values(), x.col_indices(), x.crow_indices()), strict=True)
         manifest["sparse_x"] = list(x.shape)
 
     manifest["arrays"] = [name for name, value in fields.items() if value is not None]
-    # The files are renamed in reverse order when the block ends. So the manifest is removed first and comes back
-    # last, and a folder that has one is whole. Each rank of a job may be saving the same graph.
+    # The files are renamed in reverse order when the block ends. So the manifest comes first, and its digests expose
+    # a folder whose writer was killed. Each rank of a job may be saving the same graph.
     with ExitStack() as renames:
-        renames.enter_context(atomic_write(folder / SAVED_PYG_FILE, concurrent=True)).write_text(json.dumps(manifest))
         for name in manifest["arrays"]:
-            with renames.enter_context(atomic_write(folder / f"{name}.npy", concurrent=True)).open("wb") as file:
-                np.save(file, _numpy(fields[name]), allow_pickle=False)
-        (folder / SAVED_PYG_FILE).unlink(missing_ok=True)
-        for name in {*_FIELDS, *_SPARSE_X}.difference(manifest["arrays"]):
-            (folder / f"{name}.npy").unlink(missing_ok=True)
+            partial = renames.enter_context(atomic_write(folder / f"{name}.npy", concurrent=True))
+            save_array(partial, _numpy(fields[name]))
+            manifest["sha256"][name] = _digest(partial)
+        partial = renames.enter_context(atomic_write(folder / SAVED_PYG_FILE, concurrent=True))
+        partial.write_text(json.dumps(with_checksum(manifest)))
+    for name in {*_FIELDS, *_SPARSE_X}.difference(manifest["arrays"]):
+        (folder / f"{name}.npy").unlink(missing_ok=True)
     return folder
 
 
@@ -84,17 +87,27 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
 
     from gtscale.data.readers.npz import from_named_arrays
 
-    with as_user_error(f"{origin.path} is damaged", "Call save_pyg again.", OSError, ValueError, EOFError, KeyError):
+    with as_user_error(f"{origin.path} is damaged", "Call save_pyg again.", OSError, KeyError, *UNREADABLE):
         manifest = json.loads((origin.path / SAVED_PYG_FILE).read_bytes())
         if manifest["format"] != FORMAT:
             raise UserError(
                 f"{origin.path} has format version {manifest['format']}, and this gtscale reads version "
                 f"{FORMAT}. Upgrade gtscale, or call save_pyg again."
             )
+        if not pop_checksum(manifest):
+            raise ValueError(f"{SAVED_PYG_FILE} does not match its checksum")
+        for name, digest in manifest.get("sha256", {}).items():  # Version 0.1.0 recorded none.
+            if _digest(origin.path / f"{name}.npy") != digest:
+                raise ValueError(f"{name}.npy does not match its checksum")
         arrays = {name: memory_map(origin.path / f"{name}.npy") for name in manifest["arrays"]}
         shape = manifest.get("sparse_x")
         x = csr_array(tuple(arrays.pop(name) for name in _SPARSE_X), shape=tuple(shape)) if shape else None
     return from_named_arrays(arrays, origin, config, x)
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _numpy(value: Any) -> Array:

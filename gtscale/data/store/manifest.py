@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-import zlib
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from gtscale.checked_json import pop_checksum, with_checksum
 from gtscale.data.arrays import Array
 from gtscale.data.store.npy import memory_map
 from gtscale.errors import UserError
@@ -84,7 +84,7 @@ class Manifest:
     def read(cls, folder: Path) -> Manifest:
         """Read the manifest of the store `folder`. Those of gtscale 0.1.0 have no checksum, and list no sets."""
         stored = json.loads((folder / _FILE).read_bytes())
-        if "checksum" in stored and stored.pop("checksum") != _checksum(stored):
+        if not pop_checksum(stored):
             raise ValueError(f"{_FILE} does not match its checksum")
         values = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
         if "sets_version" not in values:
@@ -99,9 +99,4 @@ class Manifest:
         return cls(**values)
 
     def write(self, folder: Path) -> None:
-        values = asdict(self)
-        (folder / _FILE).write_text(json.dumps(values | {"checksum": _checksum(values)}, indent=1))
-
-
-def _checksum(values: dict[str, Any]) -> int:
-    return zlib.crc32(json.dumps(values).encode())
+        (folder / _FILE).write_text(json.dumps(with_checksum(asdict(self)), indent=1))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tokenize import TokenError
+from types import SimpleNamespace
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -12,6 +13,13 @@ from gtscale.data.arrays import Array
 
 # What NumPy raises for a damaged file, whose header it parses as Python.
 UNREADABLE = (ValueError, EOFError, TypeError, SyntaxError, TokenError)
+
+
+def save_array(path: Path, array: Array) -> None:
+    """Write the file that `np.save` would, and raise `OSError` if the disk is full."""
+    # Given a real file, NumPy writes through C's buffers and ignores a failure to flush them.
+    with path.open("wb") as file:
+        np.save(SimpleNamespace(write=file.write), array, allow_pickle=False)
 
 
 @contextmanager
