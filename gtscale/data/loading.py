@@ -14,6 +14,7 @@ import json
 import re
 import shutil
 import socket
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 from warnings import warn
@@ -36,6 +37,11 @@ from gtscale.files import atomic_write, locked
 
 if TYPE_CHECKING:
     from gtscale.config import DataConfig
+
+EARLIER_READING = (
+    "This run was trained by an earlier gtscale, which read its files differently, so they are read that way again. "
+    "To use the corrected reading, which `gtscale prepare` reports, train a new run with output=FOLDER."
+)
 
 
 class _Store(NamedTuple):
@@ -69,14 +75,44 @@ def load(config: DataConfig, *, check_features: bool = True) -> Dataset:
         >>> dataset.ids().to_pylist(), dataset.num_edges
         (['ann', 'bob', 'eve'], 4)
     """
+    return _checked(locate(config), config, check_features)
+
+
+def load_as_trained(config: DataConfig, fingerprint: str | None) -> Dataset:
+    """Open the graph of a run that was trained on the graph `fingerprint`, or of a new run if that is empty.
+
+    Where only the first release's way of reading the files gives that graph, they are read that way, with a warning.
+    Otherwise the result is that of `load` without `check_features`, and the caller says if the graph has changed.
+    """
     origin = locate(config)
-    root = config.store or cache_folder() / "graphs"
-    recipe = re.sub(r"[^\w-]", "_", origin.name, flags=re.ASCII)[:40] + "-" + _recipe(origin, config)
-    folder = root / f"{recipe}-{_state(origin)}"
-    store = _open(folder) or _prepare(origin, config, folder, recipe)
+    if fingerprint and _revision(origin, config) and not _gives(origin, config, fingerprint):
+        first_release = replace(origin, first_release=True)
+        if _gives(first_release, config, fingerprint):
+            earlier = _checked(first_release, config, check_features=False)
+            return replace(earlier, warnings=[EARLIER_READING, *earlier.warnings])
+    return _checked(origin, config, check_features=False)
+
+
+def _gives(origin: Origin, config: DataConfig, fingerprint: str) -> bool:
+    """Tell whether reading the source in this way gives the graph `fingerprint`."""
+    try:
+        return _find_or_prepare(origin, config)[0].manifest.fingerprint == fingerprint
+    except UserError:
+        return False
+
+
+def _checked(origin: Origin, config: DataConfig, check_features: bool) -> Dataset:
+    store, folder = _find_or_prepare(origin, config)
     sums = checksums.Checksums(folder.absolute())
     sums.check_store(check_features)
     return _dataset(store, origin, config, folder, sums)
+
+
+def _find_or_prepare(origin: Origin, config: DataConfig) -> tuple[_Store, Path]:
+    root = config.store or cache_folder() / "graphs"
+    recipe = re.sub(r"[^\w-]", "_", origin.name, flags=re.ASCII)[:40] + "-" + _recipe(origin, config)
+    folder = root / f"{recipe}-{_state(origin)}"
+    return _open(folder) or _prepare(origin, config, folder, recipe), folder
 
 
 def _open(folder: Path) -> _Store | None:
@@ -157,7 +193,12 @@ def _recipe(origin: Origin, config: DataConfig) -> str:
     options = config.model_dump(exclude=left_out_of_hash(config, keys_with(Config, Role.NOT_STORED), "data"))
     path = origin.path if origin.files else None
     source = [origin.reader, path, origin.undirected, origin.label_kind, origin.featureless]
-    return _digest([FORMAT, checksums.BLOCK_BYTES, dataset.SPARSE_ZEROS, source, options])
+    return _digest([FORMAT, checksums.BLOCK_BYTES, dataset.SPARSE_ZEROS, source, options, *_revision(origin, config)])
+
+
+def _revision(origin: Origin, config: DataConfig) -> list[int]:
+    """Return a number for the recipe if these files may give other arrays than they did in the first release."""
+    return [1] if (origin.reader == "tables" or config.standardize) and not origin.first_release else []
 
 
 def _state(origin: Origin) -> str:
@@ -220,6 +261,7 @@ def _dataset(store: _Store, origin: Origin, config: DataConfig, folder: Path, su
             overlapping=overlapping,
         ),
         warnings=warnings,
+        weight_map=manifest.weight_map,
         _ids=(nodes["id_offsets"], nodes["id_text"]) if "id_text" in nodes else manifest.first_id or 0,
         _checksums=sums,
     )

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from gtscale import data
 from gtscale.config import Config
+from gtscale.data import Dataset
 from gtscale.errors import UserError
 from gtscale.kernels.dispatch import backend_for
 from gtscale.kernels.precision import precision_on, tf32_warnings
@@ -31,7 +31,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     """Train from the run's last checkpoint, if it has one, and return its summary. Every rank must call it."""
     import_model(config)  # Like torch, the libraries that it imports belong to the baseline of memory.
     memory = PeakMemory(job.device)
-    dataset = data.load(config.data, check_features=False)
+    dataset = resume.load_graph(config, job)
     if not dataset.train.any():
         raise UserError(f"{dataset.name} has no labelled training node. Give labels, or data.labels=random for timing.")
     has_default_folder = config.output is None
@@ -100,7 +100,7 @@ def _restore(start: Checkpoint, trainer: Trainer, folder: RunFolder | None, conf
         folder.save_config(config)
 
 
-def _print_plan(planned: Planned, dataset: data.Dataset, job: Job, console: Console) -> None:
+def _print_plan(planned: Planned, dataset: Dataset, job: Job, console: Console) -> None:
     config, backend = planned.config, backend_for(job.device, torch.float32)
     kernels = " ".join(filter(None, [backend.name, getattr(backend, "variant", None)]))
     precision = precision_on(job.device, config.train.precision)
@@ -135,7 +135,7 @@ def _print_resumption(state: State, description: consistency.Description, consol
 
 
 @contextmanager
-def _explaining_out_of_memory(config: Config, state: State, dataset: data.Dataset, job: Job) -> Iterator[None]:
+def _explaining_out_of_memory(config: Config, state: State, dataset: Dataset, job: Job) -> Iterator[None]:
     """Turn a failed allocation into a `UserError` with the planner's advice."""
     try:
         yield
