@@ -15,6 +15,7 @@ from gtscale.config.fields import schema_fields
 from gtscale.config.roles import Role, keys_with
 from gtscale.data.inputs import input_paths
 from gtscale.data.loading import EARLIER_READING, load_as_trained
+from gtscale.data.store.dataset import Dataset
 from gtscale.errors import UserError
 from gtscale.files import refuse_to_replace
 from gtscale.inference.prediction_table import check_destination, write_table
@@ -92,7 +93,7 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
     return dataset.num_nodes
 
 
-def _check_config(path: Path, dataset: data.Dataset, trained: Description) -> None:
+def _check_config(path: Path, dataset: Dataset, trained: Description) -> None:
     """Refuse a run's config.yaml if an edit or damage has made it give the weights another meaning."""
     config = load_config(path)
     keys = {"data.task", "train.precision"} | {key for key in trained if key.startswith("model.")} - {"model.kernel"}
