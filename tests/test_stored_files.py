@@ -45,7 +45,8 @@ def flip(path, place=-1):
 
 
 def edit(path, old, new):
-    assert old in (text := Path(path).read_text())
+    text = Path(path).read_text()
+    assert old in text
     Path(path).write_text(text.replace(old, new, 1))
 
 

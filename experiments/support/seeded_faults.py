@@ -69,6 +69,7 @@ def run(limit: int, only: str, out: Path) -> str | None:
         jobs = [TinyJob(name, scratch / "disk") for name in JOBS]
         gc.freeze()  # Otherwise a fork's collector touches, and so copies, every page.
         faults = list(islice((fault for fault in _mixed(jobs) if re.search(only, fault.name)), limit))
+        print(f"Injecting {len(faults):,} faults. Each is logged in {log}.")
         for fault in faults:
             if fault.name not in rows:
                 rows[fault.name] = _row(fault)
@@ -123,17 +124,16 @@ def _report(rows: list[dict[str, Any]], out: Path) -> str | None:
 
 
 def _interruptions(job: TinyJob) -> Iterator[Fault]:
-    """Yield each way to kill a command or to fill its disk, at each of its file operations."""
-    ways = {"kill before a file operation": _kill, "kill inside a write": _kill_in_write}
+    """Yield each way to kill a command or to fill its disk, at each file operation where that way differs."""
+    ways = [("kill before a file operation", _kill, ""), ("kill inside a write", _kill_in_write, "open")]
     if job.disk.is_mount():
-        ways |= {
-            "no free blocks": partial(_use_up_blocks, job.disk),
-            "no free inodes": partial(_use_up_inodes, job.disk),
-        }
-    for command, (kind, act) in product(("prepare", "train", "resume", "predict", "report"), ways.items()):
+        ways.append(("no free blocks", partial(_use_up_blocks, job.disk), ""))
+        ways.append(("no free inodes", partial(_use_up_inodes, job.disk), "open|mkdir"))
+    for command, (kind, act, pattern) in product(("prepare", "train", "resume", "predict", "report"), ways):
         for index, operation in enumerate(job.operations[command]):
-            name = f"{job.name}, {command}: {kind} at operation {index} ({operation.split()[0]})"
-            yield Fault(kind, name, partial(_interrupt, job, command, index, act))
+            if re.match(pattern, operation):
+                name = f"{job.name}, {command}: {kind} at operation {index} ({operation.split()[0]})"
+                yield Fault(kind, name, partial(_interrupt, job, command, index, act))
 
 
 def _kill(_: random.Random) -> None:
