@@ -144,6 +144,7 @@ PRODUCTS = [
     (203, 7, [5, 131, 2, 17], 136),
     (50, 1100, [70], 0),  # It is deeper than a tile sums at once.
     (77, 300, [600], 600),  # The weight is cut into blocks.
+    *((37, 19, [width], width) for width in (9, 24, 33, 48, 72, 95)),  # The last panel has every number of vectors.
 ]
 
 
