@@ -49,8 +49,7 @@ class Run:
         """The settings that identify the experiment, by dotted key, with the strategy and the ranks that ran."""
         strategy, ranks = self.records[-1].layout
         found = _flattened(self.config.model_dump(mode="json", by_alias=True))
-        was_raced = self.summary is not None and self.summary.race is not None  # Repeats may keep different winners.
-        found |= {"parallel.strategy": "auto" if was_raced else strategy, "ranks": ranks}
+        found |= {"parallel.strategy": strategy, "ranks": ranks}
         ignored = keys_with(Config, Role.INCIDENTAL, Role.REPEAT)
         return {key: value for key, value in found.items() if key not in ignored}
 
@@ -73,11 +72,14 @@ def read_run(folder: Path) -> Run:
 
 def grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """Group the repeats of each experiment, and name each group by the settings that set it apart."""
-    keys = dict.fromkeys(key for run in runs for key in run.settings)
-    differing = [key for key in keys if len({repr(run.settings.get(key)) for run in runs}) > 1]
+    settings = [run.settings for run in runs]
+    if any(run.summary and run.summary.race for run in runs):  # Repeats may keep different winners.
+        settings = [run.settings | {"parallel.strategy": run.config.parallel.strategy} for run in runs]
+    keys = dict.fromkeys(key for own in settings for key in own)
+    differing = [key for key in keys if len({repr(own.get(key)) for own in settings}) > 1]
     groups = defaultdict(list)
-    for run in runs:
-        name = ", ".join(f"{key}={run.settings[key]}" for key in differing if run.settings.get(key) is not None)
+    for run, own in zip(runs, settings, strict=True):
+        name = ", ".join(f"{key}={own[key]}" for key in differing if own.get(key) is not None)
         groups[name or ("the other runs" if differing else "all runs")].append(run)
     return dict(groups)
 

@@ -1,12 +1,12 @@
 """These checks find a model that keeps some of its shard between steps, and so cannot follow a change of layout."""
 
+from collections import deque
 from collections.abc import Iterator
 from types import ModuleType
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from gtscale.config import Config
 from gtscale.parallel.shard import Shard
@@ -27,12 +27,16 @@ def held_tensors(model: nn.Module) -> set[tuple[str, tuple[int, ...]]]:
     seen = {id(module) for module in model.modules()}
 
     def within(value: object) -> Iterator[Tensor | Shard]:
-        for leaf in tree_leaves(value):
-            if isinstance(leaf, Tensor | Shard):
-                yield leaf
-            elif id(leaf) not in seen and not isinstance(leaf, type | ModuleType):
-                seen.add(id(leaf))
-                yield from within(list(getattr(leaf, "__dict__", {}).values()))
+        pending = [value]
+        while pending:
+            x = pending.pop()
+            if isinstance(x, Tensor | Shard):
+                yield x
+            elif id(x) not in seen and not isinstance(x, type | ModuleType):
+                seen.add(id(x))
+                if isinstance(x, dict | list | tuple | deque):
+                    pending += x.values() if isinstance(x, dict) else x
+                pending += getattr(x, "__dict__", {}).values()
 
     return {
         (f"{prefix}.{name}".lstrip("."), () if isinstance(x, Shard) else x.shape)

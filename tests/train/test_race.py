@@ -15,7 +15,7 @@ from gtscale.agp.cluster.schema import write_profile
 from gtscale.cli.report import report
 from gtscale.errors import UserError
 from gtscale.nn import GATConv
-from gtscale.report.results import read_run
+from gtscale.report.results import grouped, read_run
 from gtscale.train import loop, run, trainer
 from gtscale.train.planning import Planned
 from gtscale.train.rebalance import Balancer
@@ -98,6 +98,13 @@ def test_the_fastest_is_kept_and_every_epoch_trains(racing, capsys):
 
     assert racing.train(*job, "parallel.strategy=gp-ag", "output=named", ranks=2)["race"] is None
     assert losses(racing) == pytest.approx(losses(racing, "named"), abs=1e-5)
+
+
+def test_a_report_averages_seeds_whether_they_raced_or_not(racing):
+    assert racing.train(*AUTO, ranks=2)["race"] is not None
+    del racing.candidates[1:]
+    assert racing.train(*AUTO, "train.seed=1", "output=other", ranks=2)["race"] is None
+    assert list(grouped([read_run(racing.folder / name) for name in ("run", "other")])) == ["all runs"]
 
 
 @pytest.mark.parametrize("model", [[], ["model.class=tests.pyg.nets:Net"]], ids=["built-in", "converted"])
@@ -194,6 +201,8 @@ class Caching(torch.nn.Module):
     def __init__(self, in_channels, out_channels):
         super().__init__()
         self.conv, self.cache = GATConv(in_channels, out_channels), SimpleNamespace(x=None)
+        self.tree = {}
+        self.tree["parent"] = self.tree  # The search for cached rows must end.
 
     def forward(self, x, graph):
         if self.cache.x is None:
