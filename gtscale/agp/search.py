@@ -48,7 +48,8 @@ def search(
     counts = rank_counts(hardware.ranks if max_ranks is None else max_ranks, hardware.ranks_per_host)
     by_ranks = [planner.candidates(1)]
     try:
-        by_ranks += map(planner.candidates, counts[1:])
+        for ranks in counts[1:]:
+            by_ranks.append(planner.candidates(ranks))
     except Untraceable as error:
         counts, planner.untraceable = counts[: len(by_ranks)], str(error)
     if any(planner.find_clusters(candidates, cluster_seconds) for candidates in by_ranks):

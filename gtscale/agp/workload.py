@@ -141,7 +141,7 @@ def sized_workload(config: Config, size: GraphSize) -> Workload:
 def models_to_time(config: Config, widths: Sequence[int], quick: bool, names_graph: bool) -> list[Workload]:
     """Return the models that a profile times: the config's own, or else the usual layers, widths and precisions."""
     model, train = config.model, config.train
-    if model.class_ is not None and names_graph:  # The class may suit no other graph.
+    if model.class_ is not None and names_graph and data.on_disk(config.data):  # The class may suit no other graph.
         return [workload_of(config)]
     is_usual = not (widths or model.model_fields_set)
     widths = widths or ([64, 256] if is_usual else [model.hidden])

@@ -138,6 +138,8 @@ def test_frozen_weights_are_held_but_not_sent(agp, models):
         json.loads(agp("plan", f"model.class=traced_models:{name}", *SIZE)[1])["best"] for name in ("Net", "Frozen")
     )
     assert frozen["memory_bytes"]["weights"] - plain["memory_bytes"]["weights"] == 4e6
+    saved, saved_with_frozen = (found["host_memory_bytes"]["checkpoints"] for found in (plain, frozen))
+    assert saved_with_frozen / saved == pytest.approx(1 + 2 * 4e6 / plain["memory_bytes"]["weights"])
     assert (frozen["gpus"], frozen["communication_seconds"]) == (2, plain["communication_seconds"])
 
 
@@ -145,6 +147,19 @@ def test_a_class_for_one_rank_gets_that_plan_and_the_reason(agp, models):
     answer = json.loads(agp("plan", "model.class=traced_models:Centred", *SIZE)[1])
     assert [found["gpus"] for found in answer["candidates"]] == [1]
     assert "works across rows" in " ".join(answer["notes"])
+
+
+def test_a_class_for_one_rank_that_does_not_fit_gets_advice(agp, models):
+    answer = json.loads(agp("plan", "model.class=traced_models:Centred", *SIZE, "--memory=0.1")[1])
+    assert answer["best"] is None
+    assert "of memory for each rank" in answer["reason"]
+
+
+@pytest.mark.slow
+def test_a_class_is_profiled_without_a_download(agp, models, tmp_path):
+    (tmp_path / "data").touch()  # A download would fail before its first request, since it cannot make its folder.
+    job = "data.name=reddit", f"data.root={tmp_path / 'data'}", "model.class=traced_models:Net"
+    assert agp("profile", *job, "--quick", "--out", tmp_path / "cluster.json")[0] == 0
 
 
 @pytest.mark.slow

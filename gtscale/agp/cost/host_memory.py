@@ -6,7 +6,9 @@ the system reclaims them.
 """
 
 from gtscale.agp.cluster.schema import Hardware
+from gtscale.agp.cost.memory import TRAINED_WEIGHT_BYTES
 from gtscale.agp.plan import Plan, Prediction
+from gtscale.agp.trace.lookup import count_parameters
 from gtscale.agp.workload import Workload
 from gtscale.data.datasets.catalog import named_set
 from gtscale.partition.partition import PRUNE_BELOW
@@ -37,7 +39,7 @@ def host_memory(workload: Workload, prediction: Prediction, hardware: Hardware) 
 def phases(workload: Workload, prediction: Prediction, hardware: Hardware) -> dict[str, dict[str, float]]:
     """Return the fullest host's bytes in each phase of the job, by what holds them."""
     plan = prediction.plan
-    ranks, checkpoint = min(plan.ranks, hardware.ranks_per_host), checkpoint_bytes(prediction)
+    ranks, checkpoint = min(plan.ranks, hardware.ranks_per_host), checkpoint_bytes(workload, prediction)
     running = {
         "processes": LAUNCHER_BYTES + ranks * (RANK_BYTES[hardware.device] + (0 if workload.built_in else _PYG_BYTES)),
         "store": _mapped_store(workload, plan, ranks),
@@ -56,9 +58,10 @@ def phases(workload: Workload, prediction: Prediction, hardware: Hardware) -> di
     return {"preparing": {"preparing": _preparing(workload)}, "set-up": set_up, "training": training}
 
 
-def checkpoint_bytes(prediction: Prediction) -> float:
-    """Return the size of a checkpoint. It holds the best weights where a rank holds the gradients."""
-    return prediction.memory["weights"]
+def checkpoint_bytes(workload: Workload, prediction: Prediction) -> float:
+    """Return the size of a checkpoint. It holds the best weights in the gradients' place, and frozen weights twice."""
+    frozen = prediction.memory["weights"] - TRAINED_WEIGHT_BYTES * count_parameters(workload)
+    return prediction.memory["weights"] + frozen
 
 
 def _preparing(workload: Workload) -> float:

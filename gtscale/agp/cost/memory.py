@@ -15,6 +15,7 @@ from gtscale.agp.trace.schema import Sizes
 from gtscale.agp.workload import Workload
 
 # A plan may use this share. The rest is for the CUDA context, NCCL's buffers and fragments, or for Python and torch.
+TRAINED_WEIGHT_BYTES = 16.0  # the weight, its gradient and Adam's two moments
 USABLE_MEMORY = 0.9
 # On a CPU this is the code and work space of the libraries that a step runs, and on a GPU cuBLAS's work space.
 RUNTIME_BYTES = {"cpu": 45e6, "cuda": 20e6}
@@ -39,8 +40,7 @@ def peak_memory(workload: Workload, plan: Plan, shards: ShardSizes, device: str)
         "remote rows": remote_rows,
         "graph": _graph(replay),
         "features": _features(replay),
-        # Each trained weight has a gradient and Adam's two moments.
-        "weights": np.full(plan.ranks, 16.0 * count_parameters(workload) + replay.trace.frozen),
+        "weights": np.full(plan.ranks, TRAINED_WEIGHT_BYTES * count_parameters(workload) + replay.trace.frozen),
         "runtime": RUNTIME_BYTES[device] + KEPT_BUFFERS[device] * (activations + remote_rows),
     }
     fullest = np.argmax(sum(parts.values()))

@@ -41,7 +41,7 @@ def allocation_for(result: SearchResult, prediction: Prediction) -> Allocation:
     """Return the allocation in which a plan should finish, or make progress if the run is too long for one."""
     workload, hardware = result.planner.workload, result.planner.cluster.hardware
     train, step, basis = workload.config.train, prediction.seconds, prediction.time.provenance
-    save = checkpoint_bytes(prediction) / _DISK_BYTES_PER_SECOND
+    save = checkpoint_bytes(workload, prediction) / _DISK_BYTES_PER_SECOND
     evaluation = step + save / 4  # It is allowed a whole step, and may save the best weights.
     gpus = min(prediction.plan.ranks, hardware.ranks_per_host) if hardware.device == "cuda" else 0
     before_training = {
@@ -101,4 +101,4 @@ def _start_up_seconds(workload: Workload, prediction: Prediction) -> float:
     node_values = size.nodes * (workload.feature_entries or size.features)
     stored = 4 * (node_values + size.edges * (1 + size.edge_features))
     cutting = _CUTTING_SECONDS * size.edges / prediction.plan.node_groups
-    return _LAUNCH_SECONDS + (stored + checkpoint_bytes(prediction)) / _DISK_BYTES_PER_SECOND + cutting
+    return _LAUNCH_SECONDS + (stored + checkpoint_bytes(workload, prediction)) / _DISK_BYTES_PER_SECOND + cutting

@@ -1,10 +1,13 @@
 """This advice says what to change when a job does not fit. It needs no timings, so it can follow a failure too."""
 
+from contextlib import suppress
+
 from gtscale.agp.allowed_plans import MAX_RANKS, layouts, rank_counts, with_savings
 from gtscale.agp.cluster.schema import Hardware
 from gtscale.agp.cost.memory import USABLE_MEMORY, capacity, peak_memory
 from gtscale.agp.cost.shard_sizes import random_shards
 from gtscale.agp.plan import Plan
+from gtscale.agp.trace.schema import Untraceable
 from gtscale.agp.workload import Workload
 from gtscale.config import ParallelConfig
 from gtscale.units import devices_text, size_text
@@ -23,7 +26,10 @@ def what_would_fit(workload: Workload, hardware: Hardware, plan: Plan, memory: d
         text += "So other processes, or a limit on this one, may have left it less. "
     else:
         options.append(f"{size_text(needed / USABLE_MEMORY)} of memory for each rank")
-    if found := _fewest_ranks(workload, hardware, plan.ranks, 0.9 * needed):
+    found = None
+    with suppress(Untraceable):  # The model works on no more ranks.
+        found = _fewest_ranks(workload, hardware, plan.ranks, 0.9 * needed)
+    if found:
         other, size = found
         where = devices_text(other.ranks, hardware.device)
         options.insert(0, f"{' '.join(other.overrides)} on {where} (about {size_text(size)} a rank)")
