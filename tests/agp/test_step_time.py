@@ -99,8 +99,16 @@ def test_every_exchange_of_a_layer_pays_its_strategys_overhead(ranks, strategy, 
     assert after.seconds - before.seconds == pytest.approx(3 * seconds)
 
 
-def test_a_whole_step_of_the_profile_is_predicted_as_it_was_timed():
-    bare, timed = cluster_with(RATE), StrategyTime(strategy="gp-a2a", ranks=2, seconds=1)
-    cluster = bare.model_copy(update={"exchanges": list(whole_steps.exchange_overheads([timed], bare))})
-    assert Planner(whole_steps.TIMED_JOB, bare).predict(plan_of(2, "gp-a2a")).seconds < 0.5
+@pytest.mark.parametrize("drift", [1, 2])
+def test_a_whole_step_of_the_profile_is_predicted_as_it_was_timed_without_the_drift(drift):
+    bare = cluster_with(RATE)
+    alone, split = (
+        Planner(whole_steps.TIMED_JOB, bare).predict(plan_of(*how)) for how in ((1, "single"), (2, "gp-a2a"))
+    )
+    assert split.seconds < 0.5
+    timed = [
+        StrategyTime(strategy="single", ranks=2, seconds=drift * alone.seconds),
+        StrategyTime(strategy="gp-a2a", ranks=2, seconds=1 + (drift - 1) * split.time.compute),
+    ]
+    cluster = bare.model_copy(update={"exchanges": list(whole_steps.exchange_overheads(timed, bare))})
     assert Planner(whole_steps.TIMED_JOB, cluster).predict(plan_of(2, "gp-a2a")).seconds == pytest.approx(1)

@@ -1,5 +1,6 @@
 """These functions time the collectives in one group of ranks."""
 
+import time
 from collections.abc import Callable
 from functools import partial
 
@@ -12,6 +13,7 @@ from gtscale.runtime.collectives import Pending
 _ROW_BYTES = 256
 _SMALLEST = 2**12
 _CALLS_BETWEEN_TRANSFERS = 6  # some milliseconds of work
+_REST_SECONDS, _RESTS_FROM_BYTES = 0.005, 2**18
 _LARGEST_ON_CPUS, _LARGEST_ON_GPUS, _LARGEST_GRADIENT = 2**26, 2**30, 2**24
 
 
@@ -42,8 +44,12 @@ def _curve(timer: Timer, kind: Collective, ranks: int, hosts: int, most_bytes: i
     wanted, seconds = _SMALLEST, 0.0
     while not samples or (wanted < 4 * most and 4 * seconds < timer.budget.longest_transfer):
         start, size = _prepare(timer, kind, ranks, min(wanted, most))
-        in_a_row = 4 if seconds < 5e-4 else 1  # Ranks do not start at quite the same moment.
-        samples[size] = seconds = timer.time(partial(_transfer, start, in_a_row)) / in_a_row
+        if size >= _RESTS_FROM_BYTES and not timer.all_gpus:
+            seconds = timer.repeat(partial(_after_a_rest, timer, start))[0]
+        else:
+            in_a_row = 4 if seconds < 5e-4 else 1  # Ranks do not start at quite the same moment.
+            seconds = timer.time(partial(_transfer, start, in_a_row)) / in_a_row
+        samples[size] = seconds
         wanted *= 4
     return Curve(collective=kind, ranks=ranks, hosts=hosts, bytes=list(samples), seconds=list(samples.values()))
 
@@ -51,6 +57,13 @@ def _curve(timer: Timer, kind: Collective, ranks: int, hosts: int, most_bytes: i
 def _transfer(start: Callable[[], Pending], times: int = 1) -> None:
     for _ in range(times):
         start()()
+
+
+def _after_a_rest(timer: Timer, start: Callable[[], Pending]) -> list[float]:
+    """Time a transfer on a link that has been idle, as it is between a step's transfers. It may then allow a burst."""
+    time.sleep(_REST_SECONDS)
+    timer.barrier()
+    return [timer.clock(partial(_transfer, start))[0]]
 
 
 def _prepare(timer: Timer, kind: Collective, ranks: int, size: int) -> tuple[Callable[[], Pending], int]:

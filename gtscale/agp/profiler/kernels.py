@@ -21,9 +21,9 @@ _IN_CACHE = (1024, _LOW_DEGREE), (256, 96)  # the nodes and degree of the two gr
 _LARGEST_WORKING_SET, _MOST_NODES = 2**27, 2**18  # on a CPU; past its caches an edge's time is flat
 _FUSED = "attention", "attention_backward", "additive", "additive_backward"
 
-# The default profile of a CPU follows these shapes out of the cache.
+# The default profile of a CPU follows these shapes out of the cache. Heads of 16 or 32 would understate most misses.
 USUAL_SWEEPS = [
-    *(KernelShape(kernel, "fp32", False, *heads) for kernel in _FUSED for heads in ((2, 16), (8, 32))),
+    *(KernelShape(kernel, "fp32", False, *heads) for kernel in _FUSED for heads in ((2, 24), (8, 24))),
     KernelShape("additive_backward", "fp32", True, 4, 16),
     *(KernelShape("spmm", "fp32", False, 1, dim) for dim in (64, 512)),
 ]

@@ -47,7 +47,7 @@ from gtscale.parallel.shard import as_shard
 from gtscale.runtime.collectives import Collectives, connect
 
 _USUAL_ATTENTION = KernelShape("attention", "fp32", False, heads=8, dim=16)
-_CROWDING_ROUNDS = 4
+_CROWDING_ROUNDS = 8
 _TENSOR_BYTES = 2**20, 2**23  # of the node rows on which a CPU's operators are timed
 _LEAST_WIDTH = 32  # that a model's rows are taken to have, however narrow its graph layers are
 _PROBE_FLOPS = 3e9  # of the products in a probe's step on a CPU
@@ -233,7 +233,7 @@ def crowding_benchmark(everyone: Timer, timers: list[Timer | None]) -> Callable[
     # Rows that just fill a shared cache would show the worst case, so one graph is far smaller and one far larger.
     small, large = _attention(everyone, 2**11, 192), _attention(everyone, 2**16, 4)
     few_edges = as_shard(random_graph(2**13, 1, everyone.device))
-    runs = lambda: (small(), large()), training_step(few_edges, hidden=128, layers=1)
+    runs = [lambda: (small(), large()), training_step(few_edges, hidden=128, layers=1)]
 
     def rounds() -> Iterator[Crowding]:
         for run in runs:

@@ -35,7 +35,8 @@ def run_trial(planner: Planner, candidates: Sequence[Prediction]) -> Trial:
     started, device = time.perf_counter(), _device(planner)
     here = local_hardware(device, 1)
     others = sorted(candidates[1:], key=lambda found: (not found.fits, found.seconds))
-    chosen = [candidates[0], *others][:_MOST_PLANS]
+    models_that_fit = int(here.memory_bytes / 4 / max(candidates[0].memory["weights"], 1))  # Each plan has its own.
+    chosen = [candidates[0], *others][: min(max(models_that_fit, 1), _MOST_PLANS)]
 
     def rank_for(found: Prediction, seconds: float, slowness: float) -> _TimedRank:
         """Set up as large a sample as suits a step of these seconds, the time to set it up, and the memory."""

@@ -5,14 +5,16 @@ A GPU hides the latter behind queued work, so only CPU ranks time their exchange
 
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 
 from gtscale.agp.cluster.schema import Cluster, StrategyTime
+from gtscale.agp.cost.edge_sample import Floats
 from gtscale.agp.cost.replay import Replay
 from gtscale.agp.cost.shard_sizes import random_shards
 from gtscale.agp.cost.step_time import step_time
-from gtscale.agp.cost.work import Rates
-from gtscale.agp.plan import Plan
+from gtscale.agp.cost.work import Rates, Scale
+from gtscale.agp.plan import Plan, StepTime
 from gtscale.agp.profiler.timer import Timer
 from gtscale.agp.workload import Workload
 from gtscale.config import load_config
@@ -38,10 +40,10 @@ def time_a_call(timer: Timer) -> float:
 
 
 def time_whole_steps(timer: Timer) -> Iterator[StrategyTime]:
-    """Yield the times of steps that exchange heads and that exchange halos, which take turns."""
+    """Yield the times of steps that exchange heads, halos or nothing, which take turns on all ranks at once."""
     graph, group = random_graph(_NODES, _DEGREE, timer.device), timer.collectives.group
     parts = {strategy: shard(graph, strategy, group=group, partition="equal") for strategy in ("gp-a2a", "gp-halo")}
-    steps = {strategy: training_step(part, _HIDDEN) for strategy, part in parts.items()}
+    steps = {name: training_step(part, _HIDDEN) for name, part in {**parts, "single": as_shard(graph)}.items()}
     for _ in range(_TURNS):
         for strategy, step in steps.items():
             yield StrategyTime(strategy=strategy, ranks=timer.collectives.size, seconds=timer.time(step))
@@ -50,13 +52,20 @@ def time_whole_steps(timer: Timer) -> Iterator[StrategyTime]:
 def exchange_overheads(steps: Sequence[StrategyTime], cluster: Cluster) -> Iterator[StrategyTime]:
     """Yield what is left of each step's time after the prediction from `cluster`, divided by its exchanges.
 
-    It is negative where transfers cost less in a step than one after another, as on a link that allows bursts.
+    The step that exchanges nothing corrects the predicted work, so that a drift in the machine's speed is not put down
+    to the exchanges. What is left is negative where transfers cost less in a step than alone.
     """
     rates = Rates(cluster)
+
+    def predict(plan: Plan, scale: Floats) -> StepTime:
+        return step_time(TIMED_JOB, rates, plan, random_shards(TIMED_JOB, plan), Scale(*scale))
+
+    alone = {step.ranks: step.seconds for step in steps if step.strategy == "single"}
     for step in steps:
-        plan = _plan(step.ranks, step.strategy)
-        predicted = step_time(TIMED_JOB, rates, plan, random_shards(TIMED_JOB, plan))
-        yield step.model_copy(update={"seconds": (step.seconds - predicted.seconds) / predicted.exchanges})
+        if step.strategy != "single":
+            crowded = predict(_plan(1, "single"), rates.crowding(step.ranks) / rates.crowding(1))
+            predicted = predict(_plan(step.ranks, step.strategy), np.full(2, alone[step.ranks] / crowded.seconds))
+            yield step.model_copy(update={"seconds": (step.seconds - predicted.seconds) / predicted.exchanges})
 
 
 def random_graph(nodes: int, degree: int, device: torch.device) -> Graph:
