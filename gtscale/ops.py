@@ -11,6 +11,7 @@ from torch import Tensor
 from gtscale.kernels import unfused
 from gtscale.kernels.attention import Edges, Nodes, Scoring
 from gtscale.kernels.backend import sum_type
+from gtscale.kernels.derivatives import refuse_tangents
 from gtscale.kernels.graph import Graph
 from gtscale.parallel import chunked_attention
 from gtscale.parallel.block import Projection
@@ -25,7 +26,7 @@ _overridable = torch.overrides.wrap_torch_function(
 
 
 @_overridable
-def attention(q: Tensor, k: Tensor, v: Tensor, graph: Graph | Shard, scale: float | None = None) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, graph: Graph | Shard, scale: float | Tensor | None = None) -> Tensor:
     """Compute multi-head attention over each node's incoming edges, in one fused pass.
 
     For each head, and with the sum over the edges `j -> i`, the result is
@@ -37,7 +38,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, graph: Graph | Shard, scale: floa
         k: The keys of the sources, `[nodes, heads, dim]`, of the same type.
         v: The values of the sources, `[nodes, heads, value_dim]`, of the same type.
         graph: A `Graph`, or a shard of one. On a shard, the tensors hold the rows `part.nodes`.
-        scale: The factor of the scores. It defaults to `dim ** -0.5`.
+        scale: The factor of the scores. It defaults to `dim ** -0.5`. A tensor of one element may be learned.
 
     Returns:
         The weighted sums, `[nodes, heads, value_dim]`. A node with no incoming edge gets zeros.
@@ -50,6 +51,11 @@ def attention(q: Tensor, k: Tensor, v: Tensor, graph: Graph | Shard, scale: floa
         >>> gtscale.attention(q, k, v, graph).flatten()
         tensor([0., 0., 3.])
     """
+    if isinstance(scale, Tensor):
+        refuse_tangents(scale)
+        if scale.numel() != 1:
+            raise ValueError(f"scale must have one element, not the shape {list(scale.shape)}: multiply q instead")
+        q, scale = (q * scale.reshape(()), 1.0) if scale.requires_grad else (q, float(scale))
     return attend(q, k, v, as_shard(graph), scale=scale)[0]
 
 
@@ -157,6 +163,7 @@ def attend(
     heads, sum_dtype = q.shape[1], sum_type(q.dtype)
     if edge_query is not None and edge_attr is not None:
         check_edge_tensor(part, "edge_attr", edge_attr, edge_query.shape[2])
+        refuse_tangents(edge_query)
         (edge_query,), edge_attr = part.to_block(edge_query.to(sum_dtype)), edge_attr.to(sum_dtype)
     scale = q.shape[2] ** -0.5 if scale is None else float(scale)
     scoring = Scoring(scale, negative_slope, dropout, part.head_slice(heads).start)
@@ -219,7 +226,7 @@ def check_edge_tensor(part: Shard, name: str, x: Tensor, width: int | None) -> N
         hint = "" if part.partition is None else " (a shard takes the rows part.edges)"
         wanted = f"[{edges} edges, {'heads' if width is None else width}]"
         raise ValueError(f"{name} must be {wanted}, not {list(x.shape)}{hint}")
-    _check_placement(part, name, x)
+    _check_operand(part, name, x)
 
 
 def _autocast_type(x: Tensor) -> torch.dtype | None:
@@ -235,7 +242,7 @@ def _operands(part: Shard, q: Tensor | None, **sources: Tensor) -> list[Tensor]:
         nodes = part.num_nodes if name == "q" else part.num_sources
         if x.dim() != 3 or x.shape[0] != nodes or x.shape[2] == 0:
             raise ValueError(f"{name} must be [{nodes} nodes, heads, dim], not {list(x.shape)}")
-        _check_placement(part, name, x)
+        _check_operand(part, name, x)
     tensors = [autocast(x) for x in named.values()]
     for name, x in zip(named, tensors, strict=True):
         first = tensors[0]
@@ -246,7 +253,8 @@ def _operands(part: Shard, q: Tensor | None, **sources: Tensor) -> list[Tensor]:
     return tensors
 
 
-def _check_placement(part: Shard, name: str, x: Tensor) -> None:
+def _check_operand(part: Shard, name: str, x: Tensor) -> None:
+    refuse_tangents(x)
     if x.dtype not in _STORAGE_TYPES:
         raise TypeError(f"{name} must be fp32, bf16, fp16 or fp64, not {x.dtype}")
     if x.device != part.device:

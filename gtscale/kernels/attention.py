@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gtscale.kernels.backend import AttentionGradients, AttentionInputs, AttentionOutputs, DropoutSpec, key_on, sum_type
 from gtscale.kernels.csr import Csr
+from gtscale.kernels.derivatives import no_second_derivative
 from gtscale.kernels.dispatch import sparse_kernels
 from gtscale.kernels.layout import dense_rows, side_by_side
 
@@ -176,3 +177,4 @@ def _backward(ctx: Any, d_out: Tensor | None, d_edge_out: Tensor | None, *_: Any
 attention.register_fake(_empty_outputs)
 attention.register_autograd(_backward, setup_context=_save)
 attention_backward.register_fake(_empty_gradients)
+attention_backward.register_autograd(no_second_derivative("attention"))

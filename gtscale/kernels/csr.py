@@ -57,7 +57,8 @@ class Csr:
         """Call `build` once for this graph and `key`. Its result must not refer to `offsets`."""
         kept = _derived.setdefault(self.offsets.untyped_storage(), {})
         if key not in kept:
-            with torch.inference_mode(False), torch.no_grad():  # Training may use it after an evaluation has.
+            # It outlives an evaluation, or a transform of `torch.func`, and training may use it afterwards.
+            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
                 kept[key] = build()
         return kept[key]
 

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gtscale.kernels.derivatives import refuse_tangents
+
 
 def dense_rows(x: Tensor) -> Tensor:
     """Return `x` with each node's `[heads, dim]` block contiguous. A slice of a wider projection is not copied."""
@@ -32,6 +34,7 @@ def packed(tensors: Sequence[Tensor]) -> Tensor:
 
 def split_projection(projected: Tensor, shapes: Sequence[Sequence[int]]) -> Sequence[Tensor]:
     """Split as `side_by_side` does, with a backward pass that does not copy gradients which lie side by side."""
+    refuse_tangents(projected)
     plain = torch.compiler.is_compiling() or type(projected) is not Tensor
     return side_by_side(projected, shapes) if plain else _Split.apply(projected, shapes)
 

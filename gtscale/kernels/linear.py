@@ -8,10 +8,10 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 
 from gtscale.kernels.cpu import CpuBackend
+from gtscale.kernels.derivatives import first_order
 from gtscale.kernels.dispatch import backend_for
 from gtscale.kernels.layout import dense_rows
 
@@ -48,7 +48,7 @@ class _JointLinear(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
+    @first_order("built-in model")
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         d_x = x.new_empty(x.shape) if ctx.needs_input_grad[0] else None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gtscale.kernels.csr import Csr
+from gtscale.kernels.derivatives import no_second_derivative
 from gtscale.kernels.dispatch import sparse_kernels
 from gtscale.kernels.layout import dense_rows
 
@@ -125,3 +126,4 @@ spmm.register_autograd(_spmm_backward, setup_context=_save_spmm)
 edge_softmax.register_fake(_empty_like_first)
 edge_softmax.register_autograd(_softmax_backward, setup_context=_save_softmax)
 edge_softmax_backward.register_fake(_empty_like_first)
+edge_softmax_backward.register_autograd(no_second_derivative("edge_softmax"))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from gtscale.kernels.backend import sum_type
+from gtscale.kernels.derivatives import first_order
 from gtscale.runtime.collectives import Collectives
 
 
@@ -64,7 +65,7 @@ class _Standardize(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
+    @first_order("batch norm on several ranks")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         out, scale, count = ctx.saved_tensors
         sums = ctx.collectives.all_reduce(torch.stack([grad.sum(0), (grad * out).sum(0)]))

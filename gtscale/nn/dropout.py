@@ -5,6 +5,7 @@ from hashlib import blake2b
 import torch
 from torch import Tensor, nn
 
+from gtscale.kernels.derivatives import refuse_tangents
 from gtscale.kernels.dropout import dropout
 from gtscale.kernels.graph import Graph
 from gtscale.kernels.rowwise import Mask
@@ -125,6 +126,7 @@ class Dropout(DropoutModule):
         key = self.dropout_key(self.p)
         if key is None:
             return x
+        refuse_tangents(x)
         ids = None if graph is None else as_shard(graph).node_ids
         if ids is not None and len(ids) != len(x):
             raise ValueError(f"Dropout got {len(x)} rows, but the shard has {len(ids)} nodes")

@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from gtscale.kernels.attention import Edges, Problem, Scoring, attention_backward
 from gtscale.kernels.backend import AttentionOutputs, sum_type
 from gtscale.kernels.csr import Csr
+from gtscale.kernels.derivatives import first_order
 from gtscale.kernels.dispatch import sparse_kernels
 from gtscale.kernels.layout import side_by_side
 from gtscale.parallel.shard import Shard
@@ -74,7 +74,7 @@ class _ChunkedAttention(torch.autograd.Function):
         return result
 
     @staticmethod
-    @once_differentiable
+    @first_order("attention on several ranks")
     def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
         out, lse, q, k, v = ctx.saved_tensors
         exchange, heads = ctx.part.heads, d_result.shape[1]

@@ -1,7 +1,7 @@
 """Keeps every rank's copy of the weights the same."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gtscale.kernels.backend import sum_type
 from gtscale.parallel.shard import Shard
@@ -36,7 +36,8 @@ def sync_parameters(module: nn.Module, part: Shard) -> None:
 def sync_gradients(module: nn.Module, part: Shard) -> None:
     """Sum the gradients over all ranks, in one collective. Every rank calls it once a step, after `backward`.
 
-    A parameter that no rank used keeps a gradient of None, as it would on one rank.
+    A parameter that no rank used keeps a gradient of None, as it would on one rank. A sparse gradient, such as that of
+    `Embedding(sparse=True)`, stays sparse, but it travels as a dense one and takes a second, small collective.
 
     Args:
         module: The model. Each parameter's `grad`, which is this rank's share, becomes the sum of all ranks' shares.
@@ -56,12 +57,28 @@ def sync_gradients(module: nn.Module, part: Shard) -> None:
     if part.collectives.size == 1 or not parameters:
         return
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
+    sparse_here = [i for i, grad in enumerate(grads) if grad.is_sparse]
     used = torch.ones(len(parameters), dtype=sum_type(grads[0].dtype), device=grads[0].device)
     unused_here = [i for i, p in enumerate(parameters) if p.grad is None]
     for i in unused_here:
         used[i] = 0
+    for i in sparse_here:  # So the sum is below 1 if, and only if, no rank's gradient is dense.
+        grads[i], used[i] = grads[i].to_dense(), 0.5 / part.collectives.size
     flat = part.collectives.all_reduce(torch.cat([*(grad.reshape(-1) for grad in grads), used]))
     *sums, used = flat.split([*(grad.numel() for grad in grads), len(parameters)])
     torch._foreach_copy_(grads, [total.view(grad.shape) for total, grad in zip(sums, grads, strict=True)])
-    for i in unused_here:  # Only this rare case reads a value back from the device.
-        parameters[i].grad = grads[i] if used[i] else None
+    for i in sorted(unused_here + sparse_here):  # Only these rare cases read a value back from the device.
+        if uses := float(used[i]):
+            parameters[i].grad = grads[i] if uses >= 1 else _rows_used(grads[i], parameters[i].grad, part)
+
+
+def _rows_used(total: Tensor, own: Tensor | None, part: Shard) -> Tensor:
+    """Return `total` as a sparse tensor of the rows that any rank's gradient lists. `own` is this rank's.
+
+    A listed row stays even if it is zero, since `SparseAdam` moves exactly the listed rows.
+    """
+    listed = total.new_zeros(len(total), dtype=torch.int32)
+    if own is not None:
+        listed[own.coalesce().indices()[0]] = 1
+    rows = part.collectives.all_reduce(listed).nonzero()[:, 0]
+    return torch.sparse_coo_tensor(rows[None], total[rows], total.shape, is_coalesced=True, check_invariants=False)

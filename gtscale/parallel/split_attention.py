@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn.functional import linear
 
 from gtscale.kernels.attention import Problem, Scoring, attention, attention_backward, unrounded
 from gtscale.kernels.backend import AttentionOutputs, sum_type
+from gtscale.kernels.derivatives import first_order
 from gtscale.kernels.layout import packed, side_by_side
 from gtscale.parallel.block import Block, WeightedSums
 from gtscale.parallel.exchange.base import Exchange
@@ -36,7 +36,7 @@ class SplitAttention(torch.autograd.Function):
         return outputs.out.to(q.dtype), edge_out
 
     @staticmethod
-    @once_differentiable
+    @first_order("attention on several ranks")
     def backward(ctx: Any, d_out: Tensor, d_edge_out: Tensor) -> tuple[Tensor | None, ...]:
         out, edge_out, lse, arrived, *tensors = ctx.saved_tensors
         q, k, v, _, _, edge_attr, _, _, x, weight, bias = tensors

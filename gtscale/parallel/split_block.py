@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from gtscale.kernels import unfused
 from gtscale.kernels.attention import Edges, Nodes, Scoring
 from gtscale.kernels.backend import sum_type
 from gtscale.kernels.csr import Csr, compress
+from gtscale.kernels.derivatives import first_order
 from gtscale.parallel.block import Block, Projection, WeightedSums
 from gtscale.parallel.exchange.base import Exchange
 from gtscale.parallel.split_attention import SplitAttention
@@ -96,7 +96,7 @@ class _SplitSddmm(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order("sddmm on several ranks")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         rows, columns, remote = ctx.saved_tensors
         d_rows = _spmm(ctx.block, grad, columns, lambda: remote) if ctx.needs_input_grad[1] else None
@@ -113,7 +113,7 @@ class _SplitSpmm(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @first_order("spmm on several ranks")
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         weights, columns, remote = ctx.saved_tensors
         d_weights = None if columns is None else _sddmm(ctx.block, grad, columns, lambda: remote, weights.dtype)

@@ -25,6 +25,7 @@ from torch import Tensor
 
 from gtscale.kernels.csr import Csr
 from gtscale.kernels.graph import Graph
+from gtscale.parallel.agreement import require_same
 from gtscale.parallel.block import Block
 from gtscale.parallel.cut import HostGraph, cut_block
 from gtscale.parallel.exchange.all_gather import make_all_gather
@@ -78,6 +79,9 @@ def shard(
     Returns:
         The `Shard` to pass to operators and layers in place of the graph, with the rows `x[part.nodes]`.
 
+    Raises:
+        ValueError: On every rank, if the ranks' graphs or options differ. Only `device` may.
+
     Example:
         >>> import torch, gtscale
         >>> graph = gtscale.Graph.from_edge_index(torch.tensor([[0, 1, 2], [1, 2, 0]]), 3)
@@ -90,20 +94,33 @@ def shard(
     """
     if not isinstance(graph, Graph) or graph.csr.num_columns != graph.num_nodes:
         raise ValueError("shard needs a Graph whose sources and targets are the same nodes")
-    if wire not in (None, torch.bfloat16):
-        raise ValueError(f"wire must be None or torch.bfloat16, not {wire}")
     if group is None and dist.is_initialized():
         group = dist.group.WORLD
     device = graph.device if device is None else torch.device(device)
     collectives = connect(group, device)
+    csr = graph.csr.to("cpu")
+    host = HostGraph(csr.offsets.numpy(), csr.indices.numpy(), None if csr.edge_ids is None else csr.edge_ids.numpy())
+    how = partition if isinstance(partition, str) else torch.as_tensor(partition).cpu().numpy()
+    given: dict[str, object] = {
+        "the number of nodes": graph.num_nodes,
+        "the edges or their order": host,
+        "strategy": strategy,
+        "heads": heads,
+        "partition": how if isinstance(how, str) else how.astype(np.int64),
+        "head_groups": head_groups,
+        "send_inputs": bool(send_inputs),
+        "wire": wire,
+    }
+    require_same(collectives, device, given)  # It comes first, so that no rank raises alone below.
+    if wire not in (None, torch.bfloat16):
+        raise ValueError(f"wire must be None or torch.bfloat16, not {wire}")
     # Hosts with different numbers of ranks would each choose another grid.
     own_choice = choose_head_groups(strategy, collectives.size, heads, head_groups, local_world_size())
     choices = collectives.concatenate(torch.tensor([own_choice], device=device), [1] * collectives.size)
     layout = Layout(strategy, math.gcd(*choices.tolist()), send_inputs, wire)
-    csr = graph.csr.to("cpu")
-    host = HostGraph(csr.offsets.numpy(), csr.indices.numpy(), None if csr.edge_ids is None else csr.edge_ids.numpy())
-    how = partition if isinstance(partition, str) else torch.as_tensor(partition).cpu().numpy()
     nodes = partition_nodes(host.offsets, host.sources, collectives.size, how, layout.head_groups)
+    # Hosts may have different versions of SciPy or METIS.
+    require_same(collectives, device, {"the partition that it found": (nodes.bounds, nodes.order)})
     return make_shard(host, nodes, layout, collectives, device)
 
 

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from gtscale import ops
 from gtscale.errors import UserError
+from gtscale.kernels.derivatives import refuse_tangents
 from gtscale.kernels.dropout import dropout
 from gtscale.nn.batch_norm import batch_norm
 from gtscale.nn.dropout import make_key, random_key
@@ -196,6 +197,7 @@ def _dropout(
         return marked(functional.dropout(input, p, training, inplace), mark)
     key, axis = mark.forward.draw(mark.history), mark.axis
     x = unmarked(input)
+    refuse_tangents(x)
     dim = x.shape.index(axis.size) if axis.size in x.shape else 0
     x = torch.atleast_1d(x).movedim(dim, 0)
     if x.numel() == 0:

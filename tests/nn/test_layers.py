@@ -9,6 +9,7 @@ from torch_geometric.utils import add_self_loops, remove_self_loops
 
 import gtscale
 from gtscale.kernels import hashing
+from gtscale.nn.conv.base import unpack_inputs
 from gtscale.nn.dropout import make_key
 from gtscale.parallel.shard import as_shard
 from gtscale.pyg.convert import options_of
@@ -157,12 +158,19 @@ def test_no_tensor_is_edges_by_width(of):
         assert largest(getattr(gtscale.nn, of.layer)(**of.options, **kernel)) < 10 * edges
 
 
-def test_an_edge_index_changed_in_place_is_read_again():
+@pytest.mark.parametrize("view", [lambda x: x, lambda x: x.numpy(), lambda x: x.data], ids=["torch", "numpy", "data"])
+@pytest.mark.parametrize(
+    "layout",
+    [torch.Tensor.contiguous, lambda x: x.T.contiguous().T, lambda x: x.repeat(1, 2)[:, ::2], torch.Tensor.int],
+    ids=["rows", "pairs", "strided", "int32"],
+)
+def test_an_edge_index_changed_in_place_is_read_again(view, layout):
     ours, theirs = Case("SAGEConv", {"in_channels": 6, "out_channels": 5}).layers()
-    x, edge_index = randn(NODES, 6), random_edges(NODES, NODES, 40)
-    ours(x, edge_index)
-    edge_index[0, :20] = 0
-    assert_near(ours(x, edge_index), theirs(x.double(), edge_index))
+    x, edge_index = randn(NODES, 6), layout(random_edges(NODES, NODES, 40))
+    first, again = (unpack_inputs(x, edge_index)[2].block.local for _ in range(2))
+    assert first is again
+    view(edge_index)[0, :20] = 0
+    assert_near(ours(x, edge_index), theirs(x.double(), edge_index.long()))
 
 
 @pytest.mark.parametrize(

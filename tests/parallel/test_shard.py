@@ -146,6 +146,83 @@ def test_sync_gradients_with_parameters_that_some_ranks_did_not_use():
     assert run_ranks(2, rank_main) == [[[2, 2], [7, 7], None]] * 2
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_sync_gradients_sums_sparse_gradients_as_one_rank_would(tied):
+    rows_of_ranks = [[1, 4, 4], [], [4, 6, 0]]  # Rank 1 has no gradient, and that of row 0 is zero.
+
+    def backward(ranks):
+        tables = torch.nn.ModuleList(
+            torch.nn.Embedding.from_pretrained(randn(8, 3), freeze=False, sparse=True) for _ in range(2)
+        )
+        for rank in ranks:
+            if rows_of_ranks[rank]:
+                rows = torch.tensor(rows_of_ranks[rank])
+                (tables[0](rows).square() * rows[:, None]).sum().backward()
+            if tied and rank == 2:
+                tables[0].weight.sum().backward()
+        return tables
+
+    def rank_main(group):
+        tables = backward([group.rank()])
+        gtscale.sync_gradients(tables, gtscale.shard(GRAPH, group=group))
+        return tables
+
+    expected = backward(range(3))[0].weight.grad
+    for used, unused in run_ranks(3, rank_main):
+        assert unused.weight.grad is None and used.weight.grad.is_sparse == expected.is_sparse != tied
+        assert_near(used.weight.grad.to_dense(), expected.to_dense())
+        assert tied or used.weight.grad.coalesce().indices().tolist() == [[0, 1, 4, 6]]
+
+
+def refusals(options_of_last_rank):
+    def rank_main(group):
+        options = {"graph": GRAPH} | (options_of_last_rank if group.rank() == 2 else {})
+        with pytest.raises(ValueError, match="rank 2 differs from rank 0 in ") as refusal:
+            gtscale.shard(group=group, **options)
+        return str(refusal.value).rpartition("rank 0 in ")[2]
+
+    return run_ranks(3, rank_main)
+
+
+@pytest.mark.parametrize(
+    ("edges", "nodes", "named"),
+    [
+        (torch.stack([EDGES[0].roll(1), EDGES[1]]), NODES, "the edges or their order"),  # All degrees are the same.
+        (EDGES[:, 1:], NODES, "the edges or their order"),
+        (EDGES.flip(1), NODES, "the edges or their order"),
+        (EDGES, NODES + 1, "the number of nodes, the edges or their order"),
+    ],
+)
+def test_every_rank_refuses_when_one_has_another_graph(edges, nodes, named):
+    assert refusals({"graph": gtscale.Graph.from_edge_index(edges, nodes)}) == [named] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("strategy", "gp-halo"),
+        ("strategy", "misspelt"),
+        ("heads", 4),
+        ("partition", "equal"),
+        ("partition", torch.arange(NODES) % 3),
+        ("head_groups", 3),
+        ("send_inputs", True),
+        ("wire", torch.bfloat16),
+    ],
+)
+def test_every_rank_refuses_when_one_has_another_option(name, value):
+    assert refusals({name: value}) == [name] * 3
+
+
+def test_ranks_may_spell_one_graph_and_partition_differently():
+    def rank_main(group):
+        owners = torch.arange(NODES) % 2
+        edges, owners = (EDGES.int(), owners.int()) if group.rank() else (EDGES, owners.tolist())
+        return gtscale.shard(gtscale.Graph.from_edge_index(edges, NODES), group=group, partition=owners).nodes.tolist()
+
+    assert run_ranks(2, rank_main) == [list(range(rank, NODES, 2)) for rank in range(2)]
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.bfloat16])
 def test_gather_returns_any_type_in_node_order(dtype):
     values = (torch.arange(NODES) % 5).to(dtype)

@@ -117,6 +117,26 @@ def test_operators_and_embedding_tables_inside_a_converted_model(strategy):
     assert_same(on_ranks(model, strategy, call=call)[0], step(model, gtscale.shard(GRAPH), call=call))
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pyg.TransformerConv(-1, 8),
+        lambda: pyg.TransformerConv((-1, -1), 4, heads=2, edge_dim=-1, beta=True),
+        lambda: pyg.TransformerConv(-1, 8, root_weight=False),
+        lambda: pyg.GATConv((-1, -1), 8),
+        lambda: pyg.GATConv(-1, 4, heads=2, edge_dim=-1, residual=True),
+        lambda: pyg.SAGEConv((-1, -1), 8),
+        lambda: pyg.GCNConv(-1, 8),
+    ],
+)
+def test_a_lazy_layer_takes_its_sizes_after_it_is_converted(make):
+    ours, theirs = convert(make()), make()
+    edge_attr = [EDGE_ATTR] if getattr(theirs, "edge_dim", None) else []
+    out = ours(X, GRAPH, *edge_attr)
+    theirs.load_state_dict(ours.state_dict())
+    assert_near(out, theirs(X, EDGE_INDEX, *edge_attr))
+
+
 def test_a_forward_that_takes_data():
     model = convert(nets.FromData(4))
     model(Data(X, EDGE_INDEX))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -31,7 +32,7 @@ def save_pyg(data: Any, folder: str | Path) -> Path:
     Args:
         data: A graph with `edge_index` `[2, edges]`. Also kept, where present, are `x` `[nodes, width]` (dense or
             sparse), `y` `[nodes]` or `[nodes, targets]`, `edge_attr` `[edges, width]` (or else `edge_weight`), and
-            `train_mask`, `val_mask` and `test_mask` `[nodes]` or `[nodes, splits]`.
+            `train_mask`, `val_mask` and `test_mask` `[nodes]` or `[nodes, splits]`. A warning names any other attribute.
         folder: A new or empty folder, or one with a graph saved earlier, which is replaced.
 
     Returns:
@@ -57,8 +58,13 @@ def save_pyg(data: Any, folder: str | Path) -> Path:
         raise UserError(f"{folder} already holds something other than a saved graph. Give a new or empty folder.")
 
     fields: dict[str, Any] = {name: getattr(data, name, None) for name in _FIELDS}
+    given = data.to_dict() if hasattr(data, "to_dict") else getattr(data, "__dict__", {})
+    unsaved = [name for name in given if name not in _FIELDS]
     if fields["edge_attr"] is None:
         fields["edge_attr"] = getattr(data, "edge_weight", None)
+        unsaved = [name for name in unsaved if name != "edge_weight"]
+    if unsaved:
+        warnings.warn(f"save_pyg leaves out {', '.join(unsaved)}: it keeps only {', '.join(_FIELDS)}", stacklevel=2)
     manifest: dict[str, Any] = {"format": FORMAT}
     if "sparse" in str(getattr(fields["x"], "layout", "")):
         x = fields.pop("x").to_sparse_csr()

@@ -1,11 +1,13 @@
 """The base class of the graph convolutions, and the handling of the arguments that they share."""
 
+import zlib
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gtscale.kernels.derivatives import refuse_tangents
 from gtscale.kernels.graph import Graph
 from gtscale.parallel.shard import Shard, as_shard
 
@@ -43,6 +45,7 @@ def unpack_inputs(x: Features, graph: Adjacency) -> tuple[Tensor, Tensor, Shard]
     sources, targets = (x, x) if isinstance(x, Tensor) else x
     if not isinstance(targets, Tensor) or sources.dim() != 2 or targets.dim() != 2:
         raise ValueError("x must be a [nodes, channels] tensor, or a pair of them for sources and targets")
+    refuse_tangents(sources, targets)
     part = as_shard(_graph_of(graph, (len(sources), len(targets))) if isinstance(graph, Tensor) else graph)
     if (len(sources), len(targets)) != (part.num_sources, part.num_nodes):
         hint = "" if part.partition is None else ": pass x[part.nodes]"
@@ -55,11 +58,22 @@ def _graph_of(edge_index: Tensor, sizes: tuple[int, int]) -> Graph:
     """Return the graph of `edge_index`, which is built once, and again if the tensor is changed in place."""
     if edge_index.is_inference():  # It has no version counter.
         return Graph.from_edge_index(edge_index, sizes)
-    stamp = edge_index._version, sizes
-    if _graphs.get(edge_index, (None,))[0] != stamp:
-        with torch.inference_mode(False):
-            _graphs[edge_index] = stamp, Graph.from_edge_index(edge_index, sizes)
-    return _graphs[edge_index][1]
+    with torch.inference_mode(False), torch._C._DisableFuncTorch():  # The graph outlives the caller's modes.
+        if edge_index not in _graphs or _graphs[edge_index][1] != _stamp(edge_index, sizes):
+            _graphs[edge_index] = Graph.from_edge_index(edge_index, sizes), _stamp(edge_index, sizes)
+    return _graphs[edge_index][0]
+
+
+def _stamp(edge_index: Tensor, sizes: tuple[int, int]) -> tuple[object, ...]:
+    """Return what changes when `edge_index` does. torch's version counter misses writes through NumPy or `.data`.
+
+    So ids on the host are read too. Reading those on a GPU would make every call wait for it.
+    """
+    checksum = None
+    if edge_index.is_cpu:
+        ids = edge_index.as_subclass(Tensor).numpy()
+        checksum = zlib.crc32(ids.ravel("K").data)  # This does not copy the transpose of a list of pairs.
+    return edge_index._version, edge_index.data_ptr(), edge_index.stride(), sizes, checksum
 
 
 def pair(channels: int | tuple[int, int]) -> tuple[int, int]:

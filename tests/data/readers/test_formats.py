@@ -230,6 +230,15 @@ def test_a_pyg_graph_arrives_whole_and_can_be_replaced(tmp_path):
     assert dataset(path=save_pyg(graph, tmp_path / "g")).edge_features is None
 
 
+@pytest.mark.filterwarnings("error:save_pyg")
+def test_save_pyg_names_what_it_leaves_out(tmp_path):
+    graph = Data(edge_index=torch.tensor([[0], [1]]), edge_weight=torch.ones(1), num_nodes=2)
+    save_pyg(graph, tmp_path / "g")
+    graph.pos, graph.edge_attr = torch.zeros(2, 3), torch.ones(1, 2)
+    with pytest.warns(UserWarning, match="leaves out edge_weight, pos:"):
+        save_pyg(graph, tmp_path / "g")
+
+
 def test_save_pyg_guards_other_files_and_versions(tmp_path):
     graph = Data(edge_index=torch.tensor([[0], [1]]), num_nodes=2)
     write(tmp_path / "x.npy", "mine")
