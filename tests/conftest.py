@@ -9,7 +9,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest_plugins = ["tests.threaded_runs"]
+pytest_plugins = ["tests.commands", "tests.threaded_runs"]
 
 ROOT = Path(__file__).parent.parent
 PUBLIC_PACKAGES = "gtscale", "gtscale.nn", "gtscale.data", "gtscale.config", "gtscale.kernels.cuda"

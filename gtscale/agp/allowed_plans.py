@@ -50,6 +50,16 @@ def rank_counts(most: int, per_host: int) -> list[int]:
     return sorted({count for count in counts if count <= most} | {most - most % min(most, per_host)})
 
 
+def rank_counts_for(workload: Workload, most: int, per_host: int) -> list[int]:
+    """Return `rank_counts`, or else one rank and the number that the user's `parallel.assignment` is made for."""
+    counts, path = rank_counts(most, per_host), workload.config.parallel.assignment
+    if path is None or workload.dataset is None:
+        return counts
+    from gtscale.partition.assignment import read_assignment
+
+    return sorted({1, int(read_assignment(path, workload.dataset, most).max()) + 1})
+
+
 def layouts(workload: Workload, ranks: int) -> list[Plan]:
     """Return a plan for each allowed strategy and shape of the grid. Those of one strategy are adjacent."""
     asked = workload.config.parallel

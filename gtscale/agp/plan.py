@@ -45,6 +45,16 @@ class Plan:
         return self.strategy == "gp-2d"
 
     @property
+    def drops_assignment(self) -> bool:
+        """Whether the user's `parallel.assignment` is left out. One rank has nothing to divide."""
+        return self.ranks == 1 and self.parallel.assignment is not None
+
+    @property
+    def partitioning(self) -> ParallelConfig:
+        """The settings from which this plan's partition is loaded."""
+        return self.changed(assignment=None).parallel if self.drops_assignment else self.parallel
+
+    @property
     def settings(self) -> dict[str, Any]:
         """The choices that differ from the schema's defaults."""
         keys = {*keys_with(ParallelConfig, Role.PLANNED), "wire"}
@@ -53,7 +63,8 @@ class Plan:
     @property
     def overrides(self) -> list[str]:
         """The settings as words of a command line, with the strategy first."""
-        return [f"parallel.{key}={str(value).lower()}" for key, value in self.settings.items()]
+        words = [f"parallel.{key}={str(value).lower()}" for key, value in self.settings.items()]
+        return [*words, "parallel.assignment=null"] if self.drops_assignment else words
 
     def text(self, device: str) -> str:
         """Describe the plan, as in "gp-halo on 4 GPUs (partition=metis)"."""

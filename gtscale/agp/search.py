@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from gtscale.agp.allowed_plans import layouts, may_cluster, may_partition, rank_counts, with_savings
+from gtscale.agp.allowed_plans import layouts, may_cluster, may_partition, rank_counts_for, with_savings
 from gtscale.agp.calibration import Calibration, Trial
 from gtscale.agp.cluster.network import UnknownLink
 from gtscale.agp.cluster.schema import Cluster
@@ -45,7 +45,9 @@ def search(
     Up to `cluster_seconds` go into finding the graph's clusters, if a few runs may repay that.
     """
     hardware, planner.untried_seconds = planner.cluster.hardware, 0.0
-    counts = rank_counts(hardware.ranks if max_ranks is None else max_ranks, hardware.ranks_per_host)
+    counts = rank_counts_for(
+        planner.workload, hardware.ranks if max_ranks is None else max_ranks, hardware.ranks_per_host
+    )
     by_ranks = [planner.candidates(1)]
     try:
         by_ranks += map(planner.candidates, counts[1:])

@@ -95,7 +95,7 @@ class ShardCounter:
 
     def _count(self, plan: Plan) -> ShardSizes:
         dataset = self._dataset
-        partition = load_partition(dataset, plan.parallel, plan.ranks, plan.head_groups)
+        partition = load_partition(dataset, plan.partitioning, plan.ranks, plan.head_groups)
         order, group_bounds = partition.order, partition.bounds[:: plan.head_groups]
 
         def sums(of_nodes: NDArray[Any], bounds: Sequence[int]) -> Floats:

@@ -78,7 +78,7 @@ def _random_rows(workload: Workload, rows: int, others: int) -> _Rows:
 
 
 def _real_rows(dataset: Dataset, plan: Plan, group: int, rows: int, others: int) -> _Rows:
-    partition = load_partition(dataset, plan.parallel, plan.ranks, plan.head_groups)
+    partition = load_partition(dataset, plan.partitioning, plan.ranks, plan.head_groups)
     start, stop = partition.bounds[:: plan.head_groups][group : group + 2]
     first = (start + stop - rows) // 2
     nodes = partition.nodes(first, first + rows)
