@@ -3,13 +3,13 @@
 A file holds the fields that were set, in the order in which they are declared here.
 """
 
-import json
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from gtscale.errors import UserError
+from gtscale.runs.strict_json import strict_json
 
 FORMAT_VERSION = 1  # of summary.json
 
@@ -54,7 +54,7 @@ class EpochRecord(BaseModel):
         return self.strategy, self.ranks
 
     def encode(self) -> bytes:
-        return f"{json.dumps(self.model_dump(exclude_unset=True))}\n".encode()
+        return f"{strict_json(self.model_dump(exclude_unset=True))}\n".encode()
 
 
 class RacedLayout(BaseModel):
@@ -101,7 +101,7 @@ class Summary(BaseModel, extra="allow"):  # A later release may add fields, whic
 
     def encode(self) -> bytes:
         fields = {"format_version": FORMAT_VERSION} | self.model_dump(exclude_unset=True)
-        return f"{json.dumps(fields, indent=2)}\n".encode()
+        return f"{strict_json(fields, indent=2)}\n".encode()
 
 
 def read_metrics(path: Path) -> list[EpochRecord]:

@@ -26,7 +26,9 @@ from gtscale.train.race import Race
 from gtscale.train.rebalance import Balancer
 from gtscale.train.resume import record_tuning
 from gtscale.train.timing import StepCosts, mean_costs, timed
-from gtscale.train.trainer import Step, Trainer
+from gtscale.train.trainer import NotFinite, Step, Trainer
+
+_ON_DIVERGING = "Lower train.lr, or scale the features (data.standardize=true), in a new run."
 
 
 class TrainingLoop:
@@ -158,12 +160,19 @@ class TrainingLoop:
         )
         if not math.isfinite(step.grad_norm.item()):
             raise UserError(explain_non_finite(self.trainer, epoch, costs.extras[0]))
+        if not math.isfinite(step.loss.item()):
+            raise UserError(f"The loss is not finite in epoch {epoch}, so that epoch is not saved. {_ON_DIVERGING}")
         self.trainer.batch = None  # The batch need not fit beside an evaluation or a new shard.
         return step, costs
 
     def _evaluate(self, record: EpochRecord) -> None:
         """Add the scores to `record`, and keep the weights if they are the best so far."""
-        scores, state = self.trainer.evaluate(), self.state
+        state = self.state
+        try:
+            scores = self.trainer.evaluate()
+        except NotFinite as error:
+            best = f"The best weights remain those of epoch {state.best.epoch}. " if state.best.epoch else ""
+            raise UserError(f"{error} So epoch {record.epoch} has no score. {best}{_ON_DIVERGING}") from None
         record.val, record.test, state.evaluated = scores["val"], scores["test"], record.epoch
         if state.best.is_beaten_by(record.val, self.trainer.task.higher_is_better):
             state.best = Best(epoch=record.epoch, val=record.val, test=record.test)

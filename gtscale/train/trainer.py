@@ -28,6 +28,10 @@ from gtscale.train.rank_data import RankData, load_rank_data
 from gtscale.train.tasks.base import task_class
 
 
+class NotFinite(UserError):
+    """The model's outputs, or their score, are NaN or infinite. Every rank raises it."""
+
+
 class Step(NamedTuple):
     """The results of a step, as scalars on the device. The first two are the same on every rank."""
 
@@ -121,10 +125,21 @@ class Trainer:
 
     @torch.no_grad()
     def evaluate(self) -> dict[str, float | None]:
-        """Return the task's metric on the whole graph's "val" and "test" splits, waiting for the device twice."""
+        """Return the task's metric on the whole graph's "val" and "test" splits, or raise `NotFinite`."""
         self.model.eval()
         outputs = self.outputs(self.data.part)
-        return {name: self.task.evaluate(outputs, self.data.splits[name], self.job) for name in ("val", "test")}
+        scores = {name: self.task.evaluate(outputs, self.data.splits[name], self.job) for name in ("val", "test")}
+        self.require_finite(outputs)  # The scores have waited for the device, so this finds it almost idle.
+        for name, score in scores.items():
+            if score is not None and not math.isfinite(score):
+                raise NotFinite(f"The {self.task.metric} of the {name} split is {score}.")
+        return scores
+
+    def require_finite(self, outputs: Tensor, advice: str = "") -> None:
+        """Raise `NotFinite` unless the `outputs` of every rank's rows are usable. Every rank must call it."""
+        if count := int(self.job.collectives.all_reduce((~self.task.has_answer(outputs)).sum()[None])):
+            nodes = f"{count:,} of the {self.dataset.num_nodes:,} nodes"
+            raise NotFinite(f"The model's outputs are not finite for {nodes}. {advice}".strip())
 
     def tensors(self) -> Tensors:
         """Return copies on the host of the weights and the optimiser's state, named as in a checkpoint."""
@@ -169,6 +184,9 @@ class Trainer:
         with products_in(train.precision, self.job.device):
             loss = self.task.loss(partial(self.outputs, part), targets, part)
             loss.backward()
+        for parameter in self.model.parameters():  # The clipping and the fused optimiser take only dense gradients.
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
         return loss.detach()
 
     def _draw_masks(self, epoch: int) -> None:

@@ -79,7 +79,7 @@ def test_cpu_and_device_ranks_in_one_job_with_features_on_the_host():
 @pytest.mark.parametrize(
     ("task", "classes"), [("multiclass", 4), ("binary", 2), ("multilabel", 2), ("multilabel", 112), ("regression", 3)]
 )
-def test_an_evaluation_waits_for_the_device_twice(ranks, task, classes):
+def test_an_evaluation_waits_for_the_device_for_each_split_and_for_the_finite_check(ranks, task, classes):
     overrides = f"data.task={task}", f"data.synthetic.classes={classes}", "model.layers=1", "parallel.strategy=gp-ag"
     config = config_of(*overrides)
     dataset = data.load(config.data)
@@ -93,7 +93,7 @@ def test_an_evaluation_waits_for_the_device_twice(ranks, task, classes):
             assert None not in trainer.evaluate().values()
             return len(waits)
 
-    assert run_ranks(ranks, rank_main) == [2] * ranks
+    assert run_ranks(ranks, rank_main) == [3] * ranks
 
 
 def test_the_pretend_device_catches_both_faults():

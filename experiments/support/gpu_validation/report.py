@@ -1,6 +1,5 @@
 """A stage of the GPU validation leaves a summary as text and as JSON, and one archive."""
 
-import json
 import platform
 import shutil
 import tarfile
@@ -16,6 +15,7 @@ from experiments.support.case_table import FAILED, PASSED, overall_result
 from experiments.support.gpu_validation.runner import Step, not_run
 from experiments.support.gpu_validation.targets import judge_targets
 from gtscale.files import atomic_write
+from gtscale.runs.strict_json import strict_json
 
 FORMAT = 1
 _LISTED_FAILURES = 10
@@ -60,7 +60,7 @@ class StageReport:
             "targets": targets,
             "steps": outcomes,
         }
-        (self.folder / "summary.json").write_text(json.dumps(summary, indent=1))
+        (self.folder / "summary.json").write_text(strict_json(summary, indent=1))
         harness.write_csv(self.rows, self.folder / "steps.csv")
         if targets:
             harness.write_csv(targets, self.folder / "targets.csv")

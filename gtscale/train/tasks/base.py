@@ -92,6 +92,10 @@ class Task(ABC):
         """Return what `compute_metric` needs of each row. Every rank receives all of it, so keep it narrow."""
         return self.scores(outputs)
 
+    def has_answer(self, outputs: Tensor) -> Tensor:
+        """Return for each row whether its outputs are finite enough to be scored, or to become a prediction."""
+        return outputs.isfinite().all(1)
+
     def warnings(self, split: str) -> list[str]:
         """Return what the user should know about the score on the split "val" or "test"."""
         return [] if getattr(self.dataset, split).any() else [f"the {split} split is empty, so it has no score"]

@@ -26,6 +26,9 @@ class Multiclass(Task):
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1, keepdim=True)
 
+    def has_answer(self, outputs: Tensor) -> Tensor:
+        return outputs.amax(1).isfinite()  # A model may rule out some classes with -inf.
+
     def compute_metric(self, predictions: Tensor, labels: Tensor) -> float | None:
         return metrics.accuracy(predictions, labels)
 

@@ -38,6 +38,9 @@ class Regression(Task):
     def scores(self, outputs: Tensor) -> Tensor:
         return outputs * self.std + self.mean
 
+    def has_answer(self, outputs: Tensor) -> Tensor:
+        return super().has_answer(self.scores(outputs))  # A finite output can overflow in the labels' units.
+
     def compute_metric(self, predictions: Tensor, labels: Tensor) -> float | None:
         return metrics.rmse(predictions, labels)
 
