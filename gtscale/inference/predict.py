@@ -15,7 +15,7 @@ from gtscale.config import Config, load_config
 from gtscale.config.fields import schema_fields
 from gtscale.config.roles import Role, keys_with
 from gtscale.errors import UserError
-from gtscale.inference.prediction_table import check_destination, write_table
+from gtscale.inference.prediction_table import check_destination, check_rows, write_table
 from gtscale.kernels.cuda.autotuner import untuned
 from gtscale.kernels.precision import tf32_warnings
 from gtscale.nn.conv.base import Conv
@@ -60,6 +60,7 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
         config = plan_job(config, dataset, job).config
     for warning in tf32_warnings(job.device, config.train.precision):
         Console(job.is_main).warn(warning)
+    check_rows(out, dataset.num_nodes)
     trainer = Trainer(config, dataset, job)
     try:
         trainer.model.load_state_dict(weights)
@@ -73,6 +74,7 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
     with torch.no_grad(), untuned(), ExitStack() as stack:  # One pass cannot repay a search.
         last_input = stack.enter_context(_input_of_last_layer(trainer.model)) if embeddings else []
         tensors = [trainer.outputs(trainer.data.part), *last_input]
+    trainer.require_finite(tensors[0], f"The run {run} diverged, so train again with a lower train.lr.")
     if embeddings and (len(tensors) == 1 or len(tensors[1]) != len(tensors[0])):
         raise UserError("The model's last layer does not read one row for each node. Leave out --embeddings.")
 

@@ -159,7 +159,7 @@ def test_mistakes_are_named(train_run, tmp_path):
         assert not out.exists()
 
     refused("has no config.yaml", run=tmp_path)
-    refused(r"a \.csv or \.parquet file", out=tmp_path / "out.xlsx")
+    refused(r"a \.csv, \.parquet or \.xlsx file", out=tmp_path / "out.ods")
     refused("not a writable folder", out=tmp_path / "nodes.csv" / "out.csv")
     refused("does not fit the model: size mismatch", "model.hidden=4")
 
