@@ -1,6 +1,5 @@
 """The command `agp plan` searches for a job's best plan and prints it."""
 
-import json
 import sys
 from dataclasses import replace
 from enum import StrEnum
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gtscale.cli.job import JobArguments, load_model_config, names_graph, split_job
+from gtscale.cli.unused_keys import warn_of_unused_keys
 from gtscale.errors import UserError
 from gtscale.runtime.allocator import reuse_buffers
 
@@ -58,6 +58,7 @@ def plan(
     from gtscale.agp.output.explanations import verdict
     from gtscale.agp.output.sbatch import sbatch_script
     from gtscale.agp.search import Planner, search
+    from gtscale.runs.strict_json import strict_json
     from gtscale.units import parse_size
 
     if as_json and sbatch:
@@ -70,6 +71,7 @@ def plan(
     workload = _workload(job, nodes, edges, features=features, edge_features=edge_features, outputs=outputs)
     if not (name := cluster or workload.config.parallel.cluster):
         raise UserError(f"Name the cluster: add --cluster with a profile or one of {', '.join(PRESETS)}.")
+    warn_of_unused_keys(workload.config, workload.dataset)
     profile = load_cluster(name)
     if memory is not None:
         size = round(parse_size(memory, "--memory"))
@@ -94,7 +96,7 @@ def plan(
         kept.append(f"parallel.cluster={name}")
     words = kept if path is None and nodes is None else [str(path or "CONFIG"), *kept]
     if as_json:
-        typer.echo(json.dumps(render.as_json(result, words), indent=2))
+        typer.echo(strict_json(render.as_json(result, words), indent=2))
     elif not sbatch:
         typer.echo(render.as_text(result, words))
     elif result.best is None:

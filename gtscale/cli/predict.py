@@ -12,19 +12,25 @@ def predict(
         list[str] | None, typer.Argument(help="Changes to its config, such as train.device=cpu.", show_default=False)
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="A .csv or .parquet file.", show_default="RUN/predictions.csv")
+        Path | None, typer.Option(help="A .csv, .parquet or .xlsx file.", show_default="RUN/predictions.csv")
     ] = None,
     embeddings: Annotated[
         bool, typer.Option("--embeddings", help="Also write what the model's last layer reads.")
     ] = False,
 ) -> None:
     """Write every node's prediction from a run's best weights: in this process, or under torchrun."""
+    from gtscale.config import load_config
     from gtscale.inference import predict
+    from gtscale.inference.overrides import as_trained
     from gtscale.runtime.job import join
+    from gtscale.train.console import Console
 
     out = out or run / "predictions.csv"
     config = predict.load_run(run, out, overrides or ())
     with join(config) as job:
+        config, warnings = as_trained(config, load_config(run / "config.yaml"), job)
+        for warning in warnings:
+            Console(job.is_main).warn(warning)
         rows = predict.predict(config, job, run, out, embeddings)
         if job.is_main:
             typer.echo(f"wrote {rows:,} predictions to {out}")

@@ -8,8 +8,10 @@ from gtscale.cli.job import JobArguments, load_job
 def prepare(words: JobArguments = None) -> None:
     """Convert the graph once into a memory-mapped store, and report what it holds."""
     from gtscale.data import load
+    from gtscale.data.unused_keys import unused_data_keys
 
-    dataset = load(load_job(words).data)
+    config = load_job(words).data
+    dataset = load(config)
     typer.echo(dataset.report)
-    for warning in dataset.warnings:
+    for warning in dataset.warnings + unused_data_keys(config, dataset):
         typer.echo(f"warning: {warning}", err=True)

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from gtscale.cli.unused_keys import warn_of_unused_keys
+
 
 def verify(
     config: Annotated[Path, typer.Argument(help="The job's YAML file.", show_default=False)],
@@ -30,6 +32,8 @@ def verify(
         verify.require_pyg()
     with join(settings) as job:
         console, dataset = Console(job.is_main), data.load(settings.data)
+        if job.is_main:
+            warn_of_unused_keys(settings, dataset)
         sample = sample_subgraph(dataset, nodes, settings.train.seed)
         console.info(
             f"{settings.model.class_ or 'the built-in model'} on {len(sample.x):,} nodes and "

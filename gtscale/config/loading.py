@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from gtscale.config.data import SOURCES
 from gtscale.config.document import Document, Dumper, Key
 from gtscale.config.fields import schema_fields
+from gtscale.config.pinned import PINNED, check_pinned, pinned_keys, spells_out_defaults, with_open_defaults
 from gtscale.config.schema import Config
 from gtscale.errors import UserError
 
@@ -49,6 +50,7 @@ def load_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:
         (0.001, 3)
     """
     document = Document("The command line") if path is None else Document.read(Path(path))
+    is_spelled_out = spells_out_defaults(document)
     for override in overrides:
         document.override(override)
     _drop_replaced_source(document)
@@ -59,13 +61,15 @@ def load_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:
             f"{document.place(('version',))}: this config has format version {version}, "
             f"and this gtscale reads version {VERSION}. Upgrade gtscale."
         )
+    pins = check_pinned(values.pop(PINNED, []), document)
     for name, field in Config.model_fields.items():  # A heading with nothing under it keeps its defaults.
         if values.get(name, ...) is None and not field.is_required():
             del values[name]
     try:
-        return Config.model_validate(values)
+        config = Config.model_validate(values)
     except ValidationError as error:
         raise UserError(_explain_all(error.errors(), document)) from None
+    return with_open_defaults(config, pins, document) if is_spelled_out else config
 
 
 def dump_config(config: Config) -> str:
@@ -89,6 +93,8 @@ def dump_config(config: Config) -> str:
     values["data"] = {key: value for key, value in values["data"].items() if value is not None}
     if (cluster := config.parallel.cluster) and Path(cluster).is_file():  # Otherwise it names a preset.
         values["parallel"]["cluster"] = Path(cluster)
+    if pins := pinned_keys(config):
+        values[PINNED] = pins
     return yaml.dump({"version": VERSION, **values}, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 

@@ -37,11 +37,11 @@ class ModelConfig(Section):
     hidden: int = Field(default=128, ge=1)
     """The width of each block. For layers with several heads, it must be a multiple of `model.heads`."""
     heads: int = Field(default=8, ge=1)
-    """The number of attention heads."""
+    """The number of attention heads of `transformer` and `gat`."""
     dropout: float = Field(default=0.2, ge=0, lt=1)
     """The dropout rate on the activations."""
     attention_dropout: float = Field(default=0.0, ge=0, lt=1)
-    """The dropout rate on the attention weights."""
+    """The dropout rate on the attention weights of `transformer` and `gat`."""
     class_: str | None = Field(default=None, alias="class", pattern=r"^[\w.]+:[\w.]+$")
     """Your own model, as `package.module:Class`. It takes the place of the built-in one."""
     args: dict[str, Any] = Field(default_factory=dict)

@@ -14,6 +14,8 @@ class Layer(Entry):
         path: Its class, a subclass of `Conv`, as `module:Class`. `gtscale.nn` offers it under that class name, and
             `convert` puts it in the place of PyG's layer of the same name, if there is one.
         attention: Whether it attends with `model.heads` heads, with a single head, or not at all.
+        drops_attention: Whether it takes `dropout`, the rate that `model.attention_dropout` sets.
+        projects_on_arrival: Whether `parallel.send_inputs` can send its input in place of K and V.
         reads_edge_features: Whether it takes `edge_dim`, and `edge_attr` as the third argument of `forward`.
         adds_self_loops: Whether it gives every node an edge to itself by default.
         reads_source_degrees: Whether a node's output depends on how many edges its neighbours have. The last layer
@@ -24,6 +26,8 @@ class Layer(Entry):
     reads_edge_features: bool = False
     adds_self_loops: bool = False
     reads_source_degrees: bool = False
+    drops_attention: bool = False
+    projects_on_arrival: bool = False
 
     @property
     def class_name(self) -> str:
@@ -37,8 +41,20 @@ class Layer(Entry):
 
 
 LAYERS = {
-    "transformer": Layer("gtscale.nn.conv.transformer_conv:TransformerConv", "multi-head", reads_edge_features=True),
-    "gat": Layer("gtscale.nn.conv.gat_conv:GATConv", "multi-head", reads_edge_features=True, adds_self_loops=True),
+    "transformer": Layer(
+        "gtscale.nn.conv.transformer_conv:TransformerConv",
+        "multi-head",
+        reads_edge_features=True,
+        drops_attention=True,
+        projects_on_arrival=True,
+    ),
+    "gat": Layer(
+        "gtscale.nn.conv.gat_conv:GATConv",
+        "multi-head",
+        reads_edge_features=True,
+        adds_self_loops=True,
+        drops_attention=True,
+    ),
     "agnn": Layer("gtscale.nn.conv.agnn_conv:AGNNConv", "single-head", adds_self_loops=True),
     "gcn": Layer("gtscale.nn.conv.gcn_conv:GCNConv", adds_self_loops=True, reads_source_degrees=True),
     "sage": Layer("gtscale.nn.conv.sage_conv:SAGEConv"),

@@ -7,7 +7,9 @@ from pathlib import Path
 import torch
 
 from gtscale.config import Config, ParallelConfig
+from gtscale.config.pinned import pinned_keys
 from gtscale.config.roles import Role, keys_with
+from gtscale.config.unused import set_values
 from gtscale.errors import UserError
 from gtscale.kernels.cuda import CudaBackend
 from gtscale.kernels.dispatch import backend_for
@@ -107,12 +109,9 @@ def with_earlier_layout(config: Config, description: Description, state: State, 
     changed = differences(description, state.job).keys() - keys_with(Config, Role.INCIDENTAL)
     if not state.layout or state.ranks != job.world_size or any(key.startswith("parallel.") for key in changed):
         return None
-    # A run's config.yaml names every key. Elsewhere a named partition is a request, even if it is the default.
-    named = config.parallel.model_fields_set
-    names_every_key = named >= keys_with(ParallelConfig, Role.PLANNED)
-    if "partition" in named and not names_every_key and config.parallel.partition != state.layout["partition"]:
-        return None
-    return in_layout(config, state)
+    # A key that is named at its default is a request too, although the descriptions do not differ in it.
+    earlier = in_layout(config, state)
+    return None if set_values(earlier).keys() & pinned_keys(config) else earlier
 
 
 def in_layout(config: Config, state: State) -> Config:

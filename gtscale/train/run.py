@@ -8,6 +8,8 @@ import torch
 
 from gtscale import data
 from gtscale.config import Config
+from gtscale.config.unused import set_values, warnings_about
+from gtscale.data.unused_keys import unused_data_keys
 from gtscale.errors import UserError
 from gtscale.kernels.dispatch import backend_for
 from gtscale.kernels.precision import precision_on, tf32_warnings
@@ -25,6 +27,7 @@ from gtscale.train.loop import TrainingLoop
 from gtscale.train.planning import Planned, memory_advice, plan_job
 from gtscale.train.race_rules import open_race
 from gtscale.train.trainer import Trainer
+from gtscale.train.unused_keys import unused_in_training
 
 
 def train(config: Config, job: Job) -> dict[str, Any]:
@@ -64,6 +67,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
                 edges_each = dataset.num_edges / job.world_size
                 start.state.race = open_race(planned.candidates, config, edges_each, start.state.epoch)
             _print_plan(planned, dataset, job, console)
+            _print_unused_keys(config, planned.config, dataset, job, console)
             _print_resumption(start.state, description, console)
             resume.restore_tuning(start.state, job)
             memory.restart()
@@ -122,6 +126,12 @@ def _speed_warnings(config: Config, job: Job) -> list[str]:
     if on_cpu_in_bf16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         found.append("this CPU has no bf16 instructions, so bf16 is many times slower: add train.precision=fp32")
     return found
+
+
+def _print_unused_keys(asked: Config, planned: Config, dataset: data.Dataset, job: Job, console: Console) -> None:
+    reasons = unused_in_training(asked, planned, dataset, job)
+    for warning in unused_data_keys(asked.data, dataset) + warnings_about(reasons, set_values(asked)):
+        console.warn(warning)
 
 
 def _print_resumption(state: State, description: consistency.Description, console: Console) -> None:

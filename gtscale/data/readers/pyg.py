@@ -32,7 +32,7 @@ def save_pyg(data: Any, folder: str | Path) -> Path:
     Args:
         data: A graph with `edge_index` `[2, edges]`. Also kept, where present, are `x` `[nodes, width]` (dense or
             sparse), `y` `[nodes]` or `[nodes, targets]`, `edge_attr` `[edges, width]` (or else `edge_weight`), and
-            `train_mask`, `val_mask` and `test_mask` `[nodes]` or `[nodes, splits]`. A warning names any other attribute.
+            `train_mask`, `val_mask` and `test_mask` `[nodes]` or `[nodes, splits]`. A warning names other attributes.
         folder: A new or empty folder, or one with a graph saved earlier, which is replaced.
 
     Returns:

@@ -1,0 +1,68 @@
+"""Which keys a job sets although they have no effect on it. Such keys warn, and never stop a job.
+
+A key counts as set if it leaves its default, since a run's config.yaml spells out every key.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from gtscale.config.schema import Config
+from gtscale.registry.layers import LAYERS
+
+# For each dotted key, why it has no effect: a clause that follows "because".
+Reasons = dict[str, str]
+
+
+def set_values(section: BaseModel, name: str = "") -> dict[str, Any]:
+    """Return the value of every key in `section`, whose dotted name is `name`, that leaves its default."""
+    values: dict[str, Any] = {}
+    for attribute, field in type(section).model_fields.items():
+        key, value = f"{name}.{field.alias or attribute}".lstrip("."), getattr(section, attribute)
+        if isinstance(value, BaseModel):
+            values |= set_values(value, key)
+        elif value != field.get_default(call_default_factory=True):
+            values[key] = value
+    return values
+
+
+def because(reason: str, section: str, keys: str) -> Reasons:
+    """Give `reason` to each of the space-separated `keys` of `section`."""
+    return {f"{section}.{key}": reason for key in keys.split()}
+
+
+def warnings_about(reasons: Reasons, values: Mapping[str, Any]) -> list[str]:
+    """Return one warning for each reason that applies to any key of `values`."""
+    keys = defaultdict(list)
+    for key in filter(reasons.__contains__, values):
+        keys[reasons[key]].append(key)
+    return [f"{', '.join(x)} {'has' if len(x) == 1 else 'have'} no effect, because {why}" for why, x in keys.items()]
+
+
+def unused_in_any_launch(config: Config) -> Reasons:
+    """Return the keys outside `data` that other keys leave without effect, whatever the graph and the ranks."""
+    model, train, parallel, layer = config.model, config.train, config.parallel, LAYERS[config.model.conv]
+    found: Reasons = {}
+    if layer.attention is None:
+        found |= because(f"{model.conv} has no attention", "model", "kernel heads attention_dropout")
+    elif layer.attention == "single-head":
+        found |= because(f"{model.conv} has one head", "model", "heads")
+    if layer.attention is not None and not layer.drops_attention:
+        found |= because(f"{model.conv} drops no attention weights", "model", "attention_dropout")
+    if model.class_ is not None:
+        built_in = "conv kernel block layers hidden heads dropout attention_dropout"
+        found |= because("model.class takes only model.args", "model", built_in)
+    elif not layer.projects_on_arrival or model.kernel == "unfused":
+        found |= because("only a fused transformer projects on arrival", "parallel", "send_inputs")
+    if parallel.strategy == "gp-2d" and parallel.head_groups is None:
+        found.pop("model.heads", None)  # It shapes the grid.
+
+    if train.warmup >= train.epochs:
+        found |= because("the warm-up lasts the whole run", "train", "schedule")
+    if parallel.assignment is not None:
+        found |= because("parallel.assignment overrides it", "parallel", "partition")
+    if parallel.strategy not in ("auto", "gp-2d"):
+        found |= because(f"the strategy is {parallel.strategy}, not gp-2d", "parallel", "head_groups")
+    return found
