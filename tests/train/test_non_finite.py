@@ -10,8 +10,10 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from gtscale.agp.cluster.schema import write_profile
 from gtscale.runs.strict_json import strict_json
 from gtscale.train.tasks import Regression
+from tests.agp.conftest import cluster_with
 from tests.commands import QUICK, TINY, parse_json
 from tests.ranks import launch_forked
 
@@ -131,3 +133,9 @@ def test_a_graph_without_edges_or_scores_gives_json_everywhere(command):
 def test_strict_json_changes_only_what_is_not_finite():
     value = {"a": [math.nan, -math.inf, 0.1, 2**70], "NaN": "Infinity"}
     assert strict_json(value) == '{"a": [null, null, 0.1, 1180591620717411303424], "NaN": "Infinity"}'
+
+
+def test_a_plan_whose_times_overflow_is_still_json(command):
+    write_profile(cluster_with(1e-295), Path("stalled.json"))
+    planned = command("agp plan --nodes 1e9 --edges 1e10 train.epochs=1000000000000 --cluster stalled.json --json")
+    assert None in [candidate["gpu_hours"] for candidate in parse_json(planned.out)["candidates"]]
