@@ -1,7 +1,8 @@
 """Refusals of the derivatives that the kernels lack, and for which torch would silently take zeros."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import torch
@@ -29,25 +30,40 @@ def no_second_derivative(name: str) -> Callable[..., NoReturn]:
     """Return a backward pass, for the gradient of the operator `name`, that only raises."""
 
     def refuse(*_: Any) -> NoReturn:
-        raise NotImplementedError(f"gtscale's {name} has no second derivative: leave out create_graph=True")
+        raise NotImplementedError(f"gtscale's {name} has no second derivative")
 
     return refuse
 
 
 def first_order(name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Make the `backward` of an autograd function refuse `create_graph=True`.
+    """Make the results of an autograd function's `backward` raise if they are differentiated.
 
-    torch's `once_differentiable` does not serve. If the incoming gradient is a constant, as that of a sum is, its
-    results pass for constants too, and a second derivative silently lacks their terms.
+    torch's `once_differentiable` does not serve. Its results are not tied to the function's inputs, so a second
+    derivative can silently lack their terms. The function must save an output, or each input that its gradient reads.
     """
 
     def decorate(backward: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(backward)
-        def checked(*arguments: Any) -> Any:
-            if torch.is_grad_enabled():
-                no_second_derivative(name)()
-            return backward(*arguments)
+        def checked(ctx: Any, *grads: Tensor | None) -> Any:
+            if not torch.is_grad_enabled():
+                return backward(ctx, *grads)
+            saved = ctx.saved_tensors  # Under `checkpoint` they can be read only once.
+            copy = SimpleNamespace(**vars(ctx), saved_tensors=saved, needs_input_grad=ctx.needs_input_grad)
+            return _Gradient.apply(name, partial(backward, copy, *grads), *grads, *saved)
 
         return checked
 
     return decorate
+
+
+class _Gradient(torch.autograd.Function):
+    """Computes a gradient that depends on `operands`, and has no derivative of its own."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, compute: Callable[[], Any], *operands: Tensor | None) -> Any:
+        ctx.refuse = no_second_derivative(name)
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return ctx.refuse()

@@ -48,7 +48,7 @@ class _JointLinear(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @first_order("built-in model")
+    @first_order("fused linear map")
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         d_x = x.new_empty(x.shape) if ctx.needs_input_grad[0] else None

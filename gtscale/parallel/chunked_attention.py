@@ -38,12 +38,12 @@ def applies_to(part: Shard) -> bool:
 @torch.compiler.disable
 def chunked_attention(q: Tensor, k: Tensor, v: Tensor, part: Shard, scoring: Scoring) -> Tensor:
     """Compute attention that reads no edge tensor. The operands and the result are `[own nodes, heads, dim]`."""
-    return _ChunkedAttention.apply(part, scoring, q, k, v)
+    return _ChunkedAttention.apply(part, scoring, q, k, v)[0]
 
 
 class _ChunkedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Shard, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(ctx: Any, part: Shard, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         assert part.heads is not None
         exchange, heads, csr = part.heads, q.shape[1], part.block.local
         before, own_first, own_last, after = _chunks(csr, part.own_rows)
@@ -69,14 +69,16 @@ class _ChunkedAttention(torch.autograd.Function):
         (result,) = leaving()
         result[half:, own_heads] = out[own_last.rows]  # The all-to-all read these rows before they were ready.
 
-        ctx.part, ctx.scoring = part, scoring
+        ctx.part, ctx.scoring, ctx.shape = part, scoring, result.shape
         ctx.save_for_backward(outputs.out, outputs.lse, q, k, v)
-        return result
+        ctx.set_materialize_grads(False)
+        return result, outputs.lse  # `first_order` needs a saved output, since the saved operands are copies.
 
     @staticmethod
     @first_order("attention on several ranks")
-    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, d_result: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         out, lse, q, k, v = ctx.saved_tensors
+        d_result = v.new_zeros(ctx.shape) if d_result is None else d_result
         exchange, heads = ctx.part.heads, d_result.shape[1]
         (d_out,) = exchange.start_to_block([d_result], heads)()
         problem = _problem(q, k, v, ctx.part.block.local, ctx.scoring)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch_geometric.nn as pyg
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 
 import gtscale
 from gtscale.partition import grid
@@ -79,9 +80,11 @@ def test_forward_mode_around_another_transform_is_refused():
         torch.func.jvp(inner, (V,), (V,))
 
 
-@pytest.mark.parametrize("name", ["sddmm", "spmm", "GCNConv", "SAGEConv"])
+@pytest.mark.parametrize("name", ["sddmm", "spmm", "GCNConv", "SAGEConv", "Dropout"])
 def test_second_derivatives_match_finite_differences(name):
     function, x = FUNCTIONS[name]()
+    if name == "Dropout":
+        gtscale.set_step(function, 0)
     assert torch.autograd.gradgradcheck(function, x.clone().requires_grad_(), fast_mode=True)
 
 
@@ -105,7 +108,7 @@ class OnlyNormalises(pyg.BatchNorm):
         ("attention", "gp-halo", lambda x, part: gtscale.attention(x, x, x, part)),
         ("attention", "gp-a2a", lambda x, part: gtscale.attention(x, x, x, part)),
         ("sddmm", "gp-ag", lambda x, part: gtscale.sddmm(x, x, part)),
-        ("spmm", "gp-ag", lambda x, part: gtscale.spmm(WEIGHTS[part.edges], x, part)),
+        ("spmm", "gp-ag", lambda x, part: gtscale.spmm(WEIGHTS[part.edges] * x.mean(), x, part)),
         ("batch norm", "gp-ag", lambda x, part: gtscale.nn.convert(OnlyNormalises(6).double())(x, part)),
     ],
 )
@@ -115,8 +118,12 @@ def test_a_gradient_across_ranks_never_passes_for_a_constant(name, strategy, fun
     def rank_main(group):
         part = gtscale.shard(GRAPH, strategy, group=group)
         x = Q[part.nodes].requires_grad_()
-        with pytest.raises(NotImplementedError, match=f"{name} on several ranks has no second derivative"):
-            torch.autograd.grad(function(x, part).sum(), x, create_graph=True)
+        (expected,) = torch.autograd.grad(function(x, part).sum(), x)
+        for out in (function(x, part), checkpoint(function, x, part, use_reentrant=False)):
+            (first,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+            assert torch.equal(first, expected)
+            with pytest.raises(NotImplementedError, match=f"{name} on several ranks has no second derivative"):
+                torch.autograd.grad((first * x).sum(), x)
 
     run_ranks(2, rank_main)
 
