@@ -10,11 +10,14 @@ from gtscale.config import Config, ParallelConfig
 from gtscale.config.pinned import pinned_keys
 from gtscale.config.roles import Role, keys_with
 from gtscale.config.unused import set_values
+from gtscale.data import Dataset
+from gtscale.data.loading import load_as_trained
+from gtscale.data.locate import locate
 from gtscale.errors import UserError
 from gtscale.kernels.cuda import CudaBackend
 from gtscale.kernels.dispatch import backend_for
-from gtscale.runs.checkpoint import Checkpoint, State, newest_first, read_state
-from gtscale.runs.folder import NOT_IN_FOLDER_NAME, RunFolder
+from gtscale.runs.checkpoint import Checkpoint, State, decode_state, file_name, newest_first
+from gtscale.runs.folder import NOT_IN_FOLDER_NAME, RunFolder, default_folder
 from gtscale.runs.records import Summary
 from gtscale.runtime.job import Job
 from gtscale.train.consistency import Description, as_override, differences, with_later_keys
@@ -22,6 +25,13 @@ from gtscale.train.consistency import Description, as_override, differences, wit
 # A change to any other key would put two experiments under one name.
 _MAY_CHANGE = {"version"} | keys_with(Config, Role.INCIDENTAL, Role.DURATION, Role.ADJUSTABLE)
 _TIMED_KEYS = {"model.kernel", "train.precision", "train.device"}
+
+
+def load_graph(config: Config, job: Job) -> Dataset:
+    """Open the job's graph as the run in its folder read it, if there is one. Every rank must call it."""
+    output = config.output or default_folder(config, locate(config.data).name)
+    found = _last_state(output) if job.is_main else None
+    return load_as_trained(config.data, job.broadcast(found[1].job["graph"].encode() if found else b"").decode())
 
 
 def starting_point(config: Config, description: Description, folder: RunFolder | None, job: Job) -> Checkpoint:
@@ -82,11 +92,11 @@ def advice_on_earlier_run(output: Path, description: Description) -> str | None:
 
 
 def _last_state(folder: Path) -> tuple[float, State] | None:
-    """Return the time and the state of the newest readable checkpoint that follows some training."""
+    """Return the time and the state of the newest undamaged checkpoint that follows some training."""
     for epoch, path in newest_first(folder / "checkpoints"):
-        with suppress(OSError):  # Another run's damage, or its job deleting a checkpoint, must not stop this one.
-            if state := read_state(path):
-                return (path.stat().st_mtime, state) if epoch else None
+        with suppress(OSError, UserError):  # Another run's format, or its job deleting a file, must not stop this one.
+            if path.name == file_name(epoch, content := path.read_bytes()):
+                return (path.stat().st_mtime, decode_state(content, folder)) if epoch else None
     return None
 
 

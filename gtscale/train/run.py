@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from gtscale import data
 from gtscale.config import Config
 from gtscale.config.unused import set_values, warnings_about
+from gtscale.data import Dataset
 from gtscale.data.unused_keys import unused_data_keys
 from gtscale.errors import UserError
 from gtscale.kernels.dispatch import backend_for
@@ -26,7 +26,7 @@ from gtscale.train.console import Console
 from gtscale.train.loop import TrainingLoop
 from gtscale.train.planning import Planned, memory_advice, plan_job
 from gtscale.train.race_rules import open_race
-from gtscale.train.trainer import Trainer
+from gtscale.train.trainer import Trainer, checked_model_sizes
 from gtscale.train.unused_keys import unused_in_training
 
 
@@ -34,7 +34,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
     """Train from the run's last checkpoint, if it has one, and return its summary. Every rank must call it."""
     import_model(config)  # Like torch, the libraries that it imports belong to the baseline of memory.
     memory = PeakMemory(job.device)
-    dataset = data.load(config.data)
+    dataset = resume.load_graph(config, job)
     if not dataset.train.any():
         raise UserError(f"{dataset.name} has no labelled training node. Give labels, or data.labels=random for timing.")
     has_default_folder = config.output is None
@@ -60,6 +60,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
             if folder is not None:
                 folder.rewind(start)
         else:
+            checked_model_sizes(config, dataset, trains_on=job.device)  # The planner's probe builds the model too.
             resume.forget_outdated_race(description, start.state)
             earlier = resume.with_earlier_layout(config, description, start.state, job)
             planned = plan_job(earlier or config, dataset, job)
@@ -103,7 +104,7 @@ def _restore(start: Checkpoint, trainer: Trainer, folder: RunFolder | None, conf
         folder.save_config(config)
 
 
-def _print_plan(planned: Planned, dataset: data.Dataset, job: Job, console: Console) -> None:
+def _print_plan(planned: Planned, dataset: Dataset, job: Job, console: Console) -> None:
     config, backend = planned.config, backend_for(job.device, torch.float32)
     kernels = " ".join(filter(None, [backend.name, getattr(backend, "variant", None)]))
     precision = precision_on(job.device, config.train.precision)
@@ -128,7 +129,7 @@ def _speed_warnings(config: Config, job: Job) -> list[str]:
     return found
 
 
-def _print_unused_keys(asked: Config, planned: Config, dataset: data.Dataset, job: Job, console: Console) -> None:
+def _print_unused_keys(asked: Config, planned: Config, dataset: Dataset, job: Job, console: Console) -> None:
     reasons = unused_in_training(asked, planned, dataset, job)
     for warning in unused_data_keys(asked.data, dataset) + warnings_about(reasons, set_values(asked)):
         console.warn(warning)
@@ -144,7 +145,7 @@ def _print_resumption(state: State, description: consistency.Description, consol
 
 
 @contextmanager
-def _explaining_out_of_memory(config: Config, state: State, dataset: data.Dataset, job: Job) -> Iterator[None]:
+def _explaining_out_of_memory(config: Config, state: State, dataset: Dataset, job: Job) -> Iterator[None]:
     """Turn a failed allocation into a `UserError` with the planner's advice."""
     try:
         yield

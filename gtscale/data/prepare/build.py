@@ -3,6 +3,7 @@
 import hashlib
 import json
 import socket
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from gtscale.data.prepare.features import DERIVED_FROM, derived_features, write_
 from gtscale.data.source import EdgeSet, NodeSet, Origin
 from gtscale.data.store import checksums
 from gtscale.data.store.manifest import Manifest
-from gtscale.data.store.npy import row_writer
+from gtscale.data.store.npy import row_writer, save_array
 from gtscale.errors import UserError
 from gtscale.registry.readers import READERS
 
@@ -31,13 +32,14 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
     limits.check_nodes(nodes.count, where)
     limits.check_width(edges.width, f"The edge feature array of {where}", limits.MAX_EDGE_WIDTH)
 
-    edge_stats = ColumnStats(edges.width, config.standardize, "edge", where)
+    new_stats = partial(ColumnStats, standardize=config.standardize, where=where, rounds_first=origin.first_release)
+    edge_stats = new_stats(edges.width, kind="edge")
     counts = write_edges(edges.chunks, nodes.count, edge_stats, undirected, folder, scratch)
     features, features_from = nodes.features, "given"
     if features is None:
         features = derived_features(origin.featureless, counts, folder, where)
         features_from = DERIVED_FROM[origin.featureless]
-    stats, is_sparse = write_features(features, config.standardize, where, folder, scratch)
+    stats, is_sparse = write_features(features, partial(new_stats, kind="node"), where, folder, scratch)
     if stats.rows != nodes.count:
         raise UserError(f"{where} has {stats.rows:,} rows of features for {nodes.count:,} nodes. Save a row for each.")
 
@@ -57,14 +59,17 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
         if count != nodes.count:
             given, wanted = plural(count, "node"), plural(nodes.count, "node")
             raise UserError(f"{where} has {what} for {given}, but {wanted}. Give one for each.")
-    np.save(folder / "labels.npy", chosen.values)
-    np.save(folder / "labelled.npy", ~np.isnan(chosen.values).all(axis=1))
+    save_array(folder / "labels.npy", chosen.values)
+    save_array(folder / "labelled.npy", ~np.isnan(chosen.values).all(axis=1))
     if nodes.splits is not None:
-        np.save(folder / "splits.npy", np.atleast_2d(nodes.splits))  # A vector is one split.
+        save_array(folder / "splits.npy", np.atleast_2d(nodes.splits))  # A vector is one split.
     if not isinstance(nodes.ids, int):
         _write_ids(nodes.ids, folder, with_hashes=nodes.splits is None)
 
-    meaning = {"task": chosen.kind, "classes": chosen.classes, "targets": chosen.targets}
+    meaning: dict[str, Any] = {"task": chosen.kind, "classes": chosen.classes, "targets": chosen.targets}
+    if weight_map := edge_stats.weight_map():
+        meaning["weight_map"] = weight_map
+    tables = {name: dict(lines) for name, lines in (("edge table", edges.lines), ("node table", nodes.lines)) if lines}
     return Manifest.of_untyped_graph(
         host=socket.gethostname(),
         arrays=sorted(path.stem for path in folder.glob("*.npy")),
@@ -74,6 +79,8 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
         warnings=warnings,
         report={
             **_topology(counts),
+            # gtscale 0.1.0 shares the stores that are made by its rules, and refuses a key that it does not know.
+            **({"tables": tables} if tables and not origin.first_release else {}),
             "undirected": undirected,
             "features": stats.width,
             "features_from": features_from + (", standardised" if config.standardize else ""),
@@ -136,8 +143,8 @@ def _write_ids(ids: pa.Array, folder: Path, with_hashes: bool) -> None:
     """Write text ids as UTF-8 bytes and offsets, and perhaps the hash of each, by which random splits are drawn."""
     _, offsets, text = ids.cast(pa.large_string()).buffers()
     ends = np.frombuffer(offsets, np.int64)[ids.offset : ids.offset + len(ids) + 1]
-    np.save(folder / "id_offsets.npy", ends - ends[0])
-    np.save(folder / "id_text.npy", np.frombuffer(text, np.uint8)[ends[0] : ends[-1]])
+    save_array(folder / "id_offsets.npy", ends - ends[0])
+    save_array(folder / "id_text.npy", np.frombuffer(text, np.uint8)[ends[0] : ends[-1]])
     if with_hashes:
         with row_writer(folder / "lots.npy", np.uint64) as append:
             for chunk in chunk_slices(len(ids), 16):

@@ -1,6 +1,6 @@
 """Writing node features to the store, dense or sparse, and deriving them for nodes that have none."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from gtscale.data.arrays import Array, as_matrix, chunk_slices, row_chunks
 from gtscale.data.prepare.column_stats import ColumnStats
 from gtscale.data.prepare.edges import EdgeCounts
 from gtscale.data.store import dataset
-from gtscale.data.store.npy import memory_map, row_writer
+from gtscale.data.store.npy import memory_map, row_writer, save_array
 from gtscale.errors import UserError
 
 DERIVED_FROM = {
@@ -23,15 +23,19 @@ DERIVED_FROM = {
 
 
 def write_features(
-    features: Array | sparse.csr_array | Iterable[Array], standardize: bool, where: str, folder: Path, scratch: Path
+    features: Array | sparse.csr_array | Iterable[Array],
+    new_stats: Callable[[int], ColumnStats],
+    where: str,
+    folder: Path,
+    scratch: Path,
 ) -> tuple[ColumnStats, bool]:
-    """Write the node features. Return their columns' statistics, and whether they were stored sparsely."""
+    """Write the node features. Return their statistics, made by `new_stats(width)`, and whether they are sparse."""
     if isinstance(features, sparse.csr_array):
         limits.check_width(features.shape[1], where)
         matrix = features.astype(np.float32)
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
-        stats = ColumnStats(matrix.shape[1], standardize, "node", where)
+        stats = new_stats(matrix.shape[1])
         stats.update_sparse(matrix)
         if stats.zeros >= dataset.SPARSE_ZEROS:
             _write_sparse(matrix, stats, folder)
@@ -43,11 +47,12 @@ def write_features(
     chunks = iter(features)
     first = next(chunks)
     limits.check_width(first.shape[1], where)
-    stats = ColumnStats(first.shape[1], standardize, "node", where)
+    stats = new_stats(first.shape[1])
     raw = scratch / "features.npy"
-    with row_writer(raw, np.float32, stats.width) as append:
-        for chunk in chain([first], chunks):
-            append(stats.update(chunk))
+    first = stats.update(first)
+    with row_writer(raw, first.dtype, stats.width) as append:
+        for chunk in chain([first], map(stats.update, chunks)):
+            append(chunk)
 
     again = (memory_map(raw)[rows] for rows in chunk_slices(stats.rows, stats.width))
     if stats.zeros >= dataset.SPARSE_ZEROS:
@@ -90,6 +95,6 @@ def _mean_of_incoming(folder: Path, where: str) -> Array:
 
 def _write_sparse(matrix: sparse.csr_array, stats: ColumnStats, folder: Path) -> None:
     index = np.int32 if matrix.nnz < 2**31 else np.int64  # If their types differ, SciPy copies them on opening.
-    np.save(folder / "feature_offsets.npy", matrix.indptr.astype(index))
-    np.save(folder / "feature_columns.npy", matrix.indices.astype(index))
-    np.save(folder / "feature_values.npy", stats.clean_sparse(matrix).astype(np.float32))
+    save_array(folder / "feature_offsets.npy", matrix.indptr.astype(index))
+    save_array(folder / "feature_columns.npy", matrix.indices.astype(index))
+    save_array(folder / "feature_values.npy", stats.clean_sparse(matrix).astype(np.float32))

@@ -7,12 +7,13 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
+from gtscale.checked_json import pop_checksum, with_checksum
 from gtscale.data.arrays import Array
 from gtscale.data.store.npy import memory_map
 from gtscale.errors import UserError
 
-# Raise this when the arrays change, or when a reader would give other arrays for the same files. It is hashed into
-# the names of the stores' folders, so every graph is then prepared again.
+# Raise this when the layout of the arrays changes. It is hashed into the names of the stores' folders, so every graph
+# is then prepared again. For a reader that gives other arrays for the same files, see `loading._revision`.
 FORMAT = 2
 # Raise this when `node_sets` or `edge_sets` change in meaning. The folders keep their names.
 SETS_VERSION = 1
@@ -51,7 +52,7 @@ class StoredEdgeSet(StoredSet):
 
 @dataclass(frozen=True)
 class Manifest:
-    """Everything about a store but its arrays. Each field is a key of `store.json`.
+    """Everything about a store but its arrays. Each field is a key of `store.json`, beside their `checksum`.
 
     Fields are only ever added, because every version of gtscale with this `FORMAT` shares the folder.
     """
@@ -67,6 +68,7 @@ class Manifest:
     first_id: int | None  # None if the ids are text.
     warnings: list[str]
     report: dict[str, Any]  # The fields of `Report` that do not depend on the split.
+    weight_map: list[float] | None = None  # See `Dataset`.
     format: int = FORMAT
     sets_version: int = SETS_VERSION
 
@@ -81,8 +83,10 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Path) -> Manifest:
-        """Read the manifest of the store `folder`. Those of gtscale 0.1.0 list no sets, and have one of each."""
+        """Read the manifest of the store `folder`. Those of gtscale 0.1.0 have no checksum, and list no sets."""
         stored = json.loads((folder / _FILE).read_bytes())
+        if not pop_checksum(stored):
+            raise ValueError(f"{_FILE} does not match its checksum")
         values = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
         if "sets_version" not in values:
             return cls.of_untyped_graph(**values)
@@ -96,4 +100,4 @@ class Manifest:
         return cls(**values)
 
     def write(self, folder: Path) -> None:
-        (folder / _FILE).write_text(json.dumps(asdict(self), indent=1))
+        (folder / _FILE).write_text(json.dumps(with_checksum(asdict(self)), indent=1))
