@@ -18,7 +18,7 @@ from gtscale.data.loading import EARLIER_READING, load_as_trained
 from gtscale.data.store.dataset import Dataset
 from gtscale.errors import UserError
 from gtscale.files import refuse_to_replace
-from gtscale.inference.prediction_table import check_destination, write_table
+from gtscale.inference.prediction_table import check_destination, check_rows, write_table
 from gtscale.kernels.cuda.autotuner import untuned
 from gtscale.kernels.precision import tf32_warnings
 from gtscale.nn.conv.base import Conv
@@ -69,6 +69,7 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
         config = plan_job(config, dataset, job).config
     for warning in tf32_warnings(job.device, config.train.precision):
         Console(job.is_main).warn(warning)
+    check_rows(out, dataset.num_nodes)
     trainer = Trainer(config, dataset, job)
     try:
         trainer.model.load_state_dict(weights)
@@ -82,6 +83,7 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
     with torch.no_grad(), untuned(), ExitStack() as stack:  # One pass cannot repay a search.
         last_input = stack.enter_context(_input_of_last_layer(trainer.model)) if embeddings else []
         tensors = [trainer.outputs(trainer.data.part), *last_input]
+    trainer.require_finite(tensors[0], f"The run {run} diverged, so train again with a lower train.lr.")
     if embeddings and (len(tensors) == 1 or len(tensors[1]) != len(tensors[0])):
         raise UserError("The model's last layer does not read one row for each node. Leave out --embeddings.")
 
