@@ -1,6 +1,5 @@
 """The command `agp plan` searches for a job's best plan and prints it."""
 
-import json
 import sys
 from dataclasses import replace
 from enum import StrEnum
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gtscale.cli.job import JobArguments, load_model_config, names_graph, split_job
+from gtscale.cli.unused_keys import warn_of_unused_keys
 from gtscale.errors import UserError
 from gtscale.runtime.allocator import reuse_buffers
 
@@ -61,6 +61,7 @@ def plan(
     from gtscale.data.inputs import input_paths
     from gtscale.files import refuse_to_replace
     from gtscale.runs.folder import altered_files
+    from gtscale.runs.strict_json import strict_json
     from gtscale.units import parse_size
 
     if as_json and sbatch:
@@ -73,6 +74,7 @@ def plan(
     workload = _workload(job, nodes, edges, features=features, edge_features=edge_features, outputs=outputs)
     if not (name := cluster or workload.config.parallel.cluster):
         raise UserError(f"Name the cluster: add --cluster with a profile or one of {', '.join(PRESETS)}.")
+    warn_of_unused_keys(workload.config, workload.dataset)
     if plot is not None:
         files = filter(None, [path, Path(name), *input_paths(workload.config)])
         refuse_to_replace(plot, filter(Path.is_file, files), "--plot")
@@ -102,7 +104,7 @@ def plan(
         kept.append(f"parallel.cluster={name}")
     words = kept if path is None and nodes is None else [str(path or "CONFIG"), *kept]
     if as_json:
-        typer.echo(json.dumps(render.as_json(result, words), indent=2))
+        typer.echo(strict_json(render.as_json(result, words), indent=2))
     elif not sbatch:
         typer.echo(render.as_text(result, words))
     elif result.best is None:
