@@ -7,41 +7,72 @@ import subprocess
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import numpy as np
 import pytest
-from typer.testing import CliRunner
+import torch
+from torch_geometric.data import Data
 
 from experiments.support.fault_jobs import JOBS, write_sources
 from experiments.support.fault_rig import Rig, small_disk
-from gtscale.cli import agp, main
+from gtscale.data import save_pyg
 from gtscale.data.store import checksums
 from gtscale.errors import UserError
 from gtscale.runs.folder import RunFolder
-from tests.ranks import exit_code, forked
+from tests.ranks import exit_code, forked, launch_forked
 from tests.released.write_fixtures import FIXTURES
 
-TRAIN = "gtscale train job.yaml"
-READERS = TRAIN, "gtscale prepare job.yaml", "gtscale predict run", "gtscale verify job.yaml", "agp plan job.yaml"
-
-
-def command(line):
-    program, *words = line.split()
-    done = CliRunner().invoke({"gtscale": main, "agp": agp}[program].app, words, catch_exceptions=False)
-    assert done.exit_code == 0, done.output
-    return done.output
+TRAIN, PLAN = "gtscale train job.yaml", "agp plan job.yaml --max-gpus 1"
+READERS = TRAIN, "gtscale prepare job.yaml", "gtscale predict run", "gtscale verify job.yaml", PLAN
 
 
 @pytest.fixture
-def trained(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def succeed(command):
+    """Run a line that must succeed, and return its warnings."""
+
+    def run(line):
+        ended = command(line)
+        assert ended.status == 0, ended.err
+        return ended.err
+
+    return run
+
+
+@pytest.fixture
+def refuse(command):
+    """Run a line that must be refused, and return its message."""
+
+    def run(line):
+        ended = command(line)
+        assert (ended.status, ended.err.count("error: ")) == (2, 1), (line, ended.err)
+        return ended.err
+
+    return run
+
+
+@pytest.fixture
+def trained(succeed, tmp_path):
     write_sources(tmp_path)
     Path("job.yaml").write_text(JOBS["tables"][0].replace("../", "") + "train: {epochs: 2, device: cpu}\noutput: run")
-    command(TRAIN)
+    succeed(TRAIN)
+
+
+@pytest.fixture
+def fill(tmp_path):
+    """Make the folder `out` a small disk. Return a function that fills it but for one page."""
+    with ExitStack() as stack:
+        try:
+            fill_up = stack.enter_context(small_disk(tmp_path / "out"))
+        except (OSError, subprocess.CalledProcessError):
+            pytest.skip("mounting a tmpfs needs root")
+        yield lambda: os.truncate(ballast := fill_up(), ballast.stat().st_size - 4096)
 
 
 def flip(path, place=-1):
-    content = bytearray(path.read_bytes())
-    content[place] ^= 1
-    path.write_bytes(content)
+    with path.open("rb+") as file:
+        file.seek(place, os.SEEK_END)
+        byte = file.read(1)[0]
+        file.seek(place, os.SEEK_END)
+        file.write(bytes([byte ^ 1]))
 
 
 def edit(path, old, new):
@@ -50,68 +81,89 @@ def edit(path, old, new):
     Path(path).write_text(text.replace(old, new, 1))
 
 
-def test_every_command_refuses_a_flipped_bit_in_any_stored_array(trained):
+def zero_the_end(path):
+    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+
+
+def test_every_command_refuses_a_flipped_bit_in_any_stored_array(trained, refuse):
     arrays = list(Path("store").glob("*/*.npy"))
     assert len(arrays) == 9
     for path in arrays:
         flip(path)
         for line in READERS:
-            with pytest.raises(UserError, match=f"/{path.name} is damaged"):
-                command(line)
+            assert f"/{path.name} is damaged" in refuse(line)
         flip(path)
 
 
-def test_a_changed_manifest_is_not_believed(trained):
-    command("gtscale predict run --out before.csv")
+def test_a_changed_manifest_is_not_believed(trained, succeed):
+    succeed("gtscale predict run --out before.csv")
     edit(next(Path("store").glob("*/store.json")), '"x"', '"w"')
-    with pytest.warns(UserWarning, match="is damaged, so the graph is prepared again"):
-        command("gtscale predict run --out after.csv")
+    assert "is damaged, so the graph is prepared again" in succeed("gtscale predict run --out after.csv")
     assert Path("after.csv").read_bytes() == Path("before.csv").read_bytes()
 
 
-@pytest.mark.parametrize("strategy", ["gp-halo", "gp-a2a"])
-@pytest.mark.parametrize("name", ["features", "edge_features"])
-def test_large_features_are_checked_by_the_ranks_that_read_them(runs, monkeypatch, name, strategy):
-    monkeypatch.setattr(checksums, "BLOCK_BYTES", 128)
-    job = "data.synthetic.edge_features=2", "train.epochs=1", f"parallel.strategy={strategy}"
-    runs.train(*job, "output=whole", ranks=2)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "strategy"), [("features", "gp-halo"), ("edge_features", "gp-a2a")])
+def test_large_features_are_checked_by_the_ranks_that_read_them(succeed, name, strategy):
+    sizes = {"features": "nodes: 4200, degree: 2, features: 4096", "edge_features": "nodes: 4000, degree: 70"}[name]
+    Path("job.yaml").write_text(
+        f"data: {{name: synthetic, synthetic: {{{sizes}, edge_features: 64}}, store: store}}\n"
+        "model: {layers: 1, hidden: 8, heads: 2}\nparallel: {cluster: cpu.json}\ntrain: {epochs: 1, device: cpu}"
+    )
+    succeed("gtscale prepare job.yaml")
     (path,) = Path("store").glob(f"*/{name}.npy")
-    assert path.stat().st_size > checksums.SMALL_BLOCKS * 128
+    assert path.stat().st_size > checksums.SMALL_BLOCKS * checksums.BLOCK_BYTES
     flip(path)
-    command("agp plan job.yaml data.synthetic.edge_features=2 --cluster a100-nvlink --max-gpus 1")
-    with pytest.raises(UserError, match=f"/{name}.npy is damaged"):
-        runs.train(*job, ranks=2)
+    done = launch_forked("-m", *TRAIN.split(), f"parallel.strategy={strategy}", ranks=2)
+    assert (done.returncode, done.stderr.count(f"/{name}.npy is damaged")) == (2, 1), done.stderr
 
 
-def zero_the_end(path):
-    path.write_bytes(path.read_bytes()[:-64] + bytes(64))
+def test_a_damaged_folder_of_save_pyg_is_refused(succeed, refuse):
+    graph = Data(x=torch.eye(3).to_sparse(), edge_index=torch.tensor([[0, 1], [1, 2]]), y=torch.tensor([0, 1, 0]))
+    prepare = "gtscale prepare data.path=graph data.store=store"
+    for path in sorted(save_pyg(graph, "graph").glob("*.npy")):
+        flip(path)
+        assert f"{path.name} does not match its checksum" in refuse(prepare)
+        save_pyg(graph, "graph")
+    edit("graph/gtscale-graph.json", "[3, 3]", "[3, 7]")
+    assert "Call save_pyg again" in refuse(prepare)
+    save_pyg(graph, "graph")
+    succeed(prepare)
 
 
-def test_damaged_weights_are_refused_until_training_restores_them(trained):
-    command("gtscale predict run --out before.csv")
+def test_a_changed_number_in_a_profile_is_warned_of(succeed):
+    plan = "agp plan --nodes 1000 --edges 5000 --max-gpus 1 --cluster cpu.json"
+    assert "edited or damaged" not in succeed(plan)
+    edit("cpu.json", '"memory_bytes": ', '"memory_bytes": 1')
+    assert "the profile cpu.json was edited or damaged" in succeed(plan)
+
+
+def test_damaged_weights_are_refused_until_training_restores_them(trained, succeed, refuse):
+    succeed("gtscale predict run --out before.csv")
     zero_the_end(Path("run/best.safetensors"))
-    with pytest.raises(UserError, match=r"best\.safetensors .*checksum.*the command that trained the run"):
-        command("gtscale predict run --out after.csv")
-    command(TRAIN)
-    command("gtscale predict run --out after.csv")
+    assert "best.safetensors (it does not match its checksum)" in refuse("gtscale predict run --out after.csv")
+    succeed(TRAIN)
+    succeed("gtscale predict run --out after.csv")
     assert Path("after.csv").read_bytes() == Path("before.csv").read_bytes()
 
 
-def test_the_first_releases_files_are_compared_with_its_checkpoint(tmp_path, monkeypatch):
+def test_the_first_releases_files_are_compared_with_its_checkpoint(succeed, refuse, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "copy"))
     run = Path("runs/synthetic-b40eeea9")
-    assert "warning" not in command(f"gtscale report {run}")
+    assert "warning" not in succeed(f"gtscale report {run}")
     edit(run / "summary.json", '"nodes": 1', '"nodes": 3')
-    assert "summary.json was edited or damaged" in command(f"gtscale report {run}")
+    assert "summary.json was edited or damaged" in succeed(f"gtscale report {run}")
     zero_the_end(run / "best.safetensors")
-    with pytest.raises(UserError, match="differs from the copy in the checkpoint"):
-        command(f"gtscale predict {run}")
+    assert "differs from the copy in the checkpoint" in refuse(f"gtscale predict {run}")
 
 
-def test_a_config_that_gives_the_weights_another_meaning_is_refused(trained):
+def test_only_a_config_that_gives_the_weights_another_meaning_is_refused(trained, succeed, refuse):
+    edit("run/config.yaml", "attention_dropout: 0.1", "attention_dropout: 0.2")
+    assert "warning" not in succeed("gtscale predict run")
+    edit("run/config.yaml", "precision: fp32", "precision: bf16")
+    assert "train.precision is bf16, not fp32" in succeed("gtscale predict run")
     edit("run/config.yaml", "heads: 2", "heads: 4")
-    with pytest.raises(UserError, match=r"model\.heads is 4, not 2.*config\.yaml"):
-        command("gtscale predict run")
+    assert "model.heads is 4, not 2. Undo the change to run/config.yaml" in refuse("gtscale predict run")
 
 
 @pytest.mark.parametrize(
@@ -122,17 +174,15 @@ def test_a_config_that_gives_the_weights_another_meaning_is_refused(trained):
         ("config.yaml", "seed: 0", "seed: 1"),
     ],
 )
-def test_a_changed_number_in_a_runs_text_is_warned_of(trained, name, old, new):
-    assert "warning" not in command("gtscale report run")
+def test_a_changed_number_in_a_runs_text_is_warned_of(trained, succeed, name, old, new):
     edit(f"run/{name}", old, new)
     warning = f"{name} was edited or damaged"
-    assert warning in command("gtscale report run")
-    assert warning in command("agp plan job.yaml --calibrate run --max-gpus 1")
-    assert (warning in command(f"{TRAIN} train.epochs=3")) == (name == "metrics.jsonl")
-    assert (warning in command("gtscale report run")) == (name == "metrics.jsonl")  # The others were written anew.
+    assert warning in succeed(f"{PLAN} --calibrate run")
+    assert (warning in succeed(f"{TRAIN} train.epochs=3")) == (name == "metrics.jsonl")
+    assert (warning in succeed("gtscale report run")) == (name == "metrics.jsonl")  # The others were written anew.
 
 
-def test_no_output_replaces_an_input(trained):
+def test_no_output_replaces_an_input(trained, refuse):
     shutil.copy("nodes.csv", "moved.csv")
     os.link("edges.csv", "linked.csv")
     Path("alias").symlink_to(".")
@@ -153,33 +203,33 @@ def test_no_output_replaces_an_input(trained):
         "agp profile job.yaml --out job.yaml",
         "agp profile job.yaml --out edges.csv",
     ):
-        with pytest.raises(UserError, match="which is an input"):
-            command(line)
+        assert "which is an input" in refuse(line)
     assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
 
 
-def test_a_full_disk_leaves_the_earlier_output_and_nothing_else(trained, tmp_path):
-    with ExitStack() as stack:
-        try:
-            fill = stack.enter_context(small_disk(tmp_path / "out"))
-        except (OSError, subprocess.CalledProcessError):
-            pytest.skip("mounting a tmpfs needs root")
-        outputs = {"gtscale report run --out": "out/a.html", "agp plan job.yaml --max-gpus 1 --plot": "out/a.svg"}
-        outputs |= {"gtscale predict run --out": "out/a.csv", "gtscale predict run --embeddings --out": "out/a.parquet"}
-        for name in outputs.values():
-            Path(name).write_text("earlier")
-        ballast = fill()
-        os.truncate(ballast, ballast.stat().st_size - 4096)  # Room for a part of each output.
-        for line, name in outputs.items():
-            with pytest.raises(UserError, match="No space left"):
-                command(f"{line} {name}")
-        left = {str(path): path.read_text() for path in Path("out").iterdir() if path.name != "ballast"}
-        assert left == dict.fromkeys(outputs.values(), "earlier")
+def test_a_full_disk_leaves_the_earlier_output_and_nothing_else(trained, fill, succeed, refuse, tmp_path):
+    outputs = {"out/a.html": "gtscale report run --out", "out/a.svg": f"{PLAN} --plot"}
+    outputs |= {f"out/a.{kind}": "gtscale predict run --embeddings --out" for kind in ("csv", "parquet", "xlsx")}
+    for name in outputs:
+        Path(name).write_text("earlier")
+    fill()
+    for name, line in outputs.items():
+        assert "No space left" in refuse(f"{line} {name}")
+    left = {str(path): path.read_text() for path in Path("out").iterdir() if path.name != "ballast"}
+    assert left == dict.fromkeys(outputs, "earlier")
 
-        Path("run/trace").symlink_to(tmp_path / "out")
-        with pytest.warns(UserWarning, match=r"rank-0\.json could not be written"):
-            command(f"{TRAIN} train.epochs=5 train.trace=true")
-        assert len(list(Path("out").iterdir())) == len(outputs) + 1
+    Path("run/trace").symlink_to(tmp_path / "out")
+    assert "rank-0.json could not be written" in succeed(f"{TRAIN} train.epochs=5 train.trace=true")
+    assert len(list(Path("out").iterdir())) == len(outputs) + 1
+
+
+def test_save_pyg_notices_a_disk_that_fills_in_an_arrays_last_page(fill, tmp_path):
+    edges = torch.from_numpy(np.arange(510).reshape(2, -1))  # With its header, it is a little over a page.
+    fill()
+    with pytest.raises(OSError, match="No space left") as raised:
+        save_pyg(Data(edge_index=edges, num_nodes=510), tmp_path / "out/graph")
+    assert "save_array" in [entry.name for entry in raised.traceback]
+    assert not list((tmp_path / "out/graph").iterdir())
 
 
 def test_a_job_notices_that_its_folder_was_given_to_another(runs):

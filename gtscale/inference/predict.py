@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from gtscale.config import Config, load_config
 from gtscale.config.fields import schema_fields
 from gtscale.config.roles import Role, keys_with
+from gtscale.config.unused import unused_in_any_launch
 from gtscale.data.inputs import input_paths
 from gtscale.data.loading import EARLIER_READING, load_as_trained
 from gtscale.data.store.dataset import Dataset
@@ -33,6 +34,8 @@ from gtscale.train.tasks.base import Task, named_columns
 from gtscale.train.trainer import Trainer
 
 _CHUNK_VALUES = 2**23
+_HARMLESS_KEYS = "model.kernel", "model.dropout", "model.attention_dropout"
+_DOUBTFUL_KEYS = "model.class", "model.args", "train.precision"  # A module or a file may only have moved.
 
 
 def load_run(run: Path, out: Path, overrides: Sequence[str] = ()) -> Config:
@@ -64,7 +67,7 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
             f"The graph {dataset.name} has changed since {run} was trained: its edges, features, ids "
             "or labels differ. Point the run at the original files (data.KEY=PATH), or train again."
         )
-    _check_config(run / "config.yaml", dataset, trained)
+    _check_config(run / "config.yaml", dataset, trained, Console(job.is_main))
     if config.parallel.strategy == "auto":
         config = plan_job(config, dataset, job).config
     for warning in tf32_warnings(job.device, config.train.precision):
@@ -95,16 +98,18 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
     return dataset.num_nodes
 
 
-def _check_config(path: Path, dataset: Dataset, trained: Description) -> None:
+def _check_config(path: Path, dataset: Dataset, trained: Description, console: Console) -> None:
     """Refuse a run's config.yaml if an edit or damage has made it give the weights another meaning."""
     config = load_config(path)
-    keys = {"data.task", "train.precision"} | {key for key in trained if key.startswith("model.")} - {"model.kernel"}
+    changed = differences(describe(config, dataset), trained)
+    fixed = {"data.task", *(key for key in changed if key.startswith("model."))}
+    fixed -= {*_HARMLESS_KEYS, *_DOUBTFUL_KEYS, *unused_in_any_launch(config)}
     if dataset.task == "regression":  # The outputs are scaled by the training labels.
-        keys.add("split")
-    if found := [text for key, text in differences(describe(config, dataset), trained).items() if key in keys]:
-        raise UserError(
-            f"This is not the job that was trained: {'; '.join(found)}. Undo the change to {path}, or the override."
-        )
+        fixed.add("split")
+    if found := [text for key, text in changed.items() if key in fixed]:
+        raise UserError(f"This is not the job that was trained: {'; '.join(found)}. Undo the change to {path}.")
+    if found := [text for key, text in changed.items() if key in _DOUBTFUL_KEYS]:
+        console.warn(f"{path} has changed since training, so the predictions may differ: {'; '.join(found)}")
 
 
 def _columns(task: Task, start: int, outputs: Tensor, embeddings: Tensor | None = None) -> dict[str, Any]:
