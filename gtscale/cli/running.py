@@ -40,8 +40,13 @@ def run(app: typer.Typer, name: str) -> None:
 
 
 def _call(app: typer.Typer, name: str) -> None:
-    with advising_on_memory(command="".join(sys.argv[1:2])):
-        app(prog_name=name)
+    try:
+        with advising_on_memory(command="".join(sys.argv[1:2])):
+            app(prog_name=name)
+    except OSError as error:  # Even asking whether such a path exists raises this.
+        if error.errno != errno.ENAMETOOLONG:
+            raise
+        raise UserError(f"Cannot use {error.filename}: {error.strerror}. Choose a shorter name.") from None
 
 
 def _run_as_rank(app: typer.Typer, name: str) -> None:

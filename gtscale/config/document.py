@@ -23,8 +23,8 @@ UNTYPED: Key = ("model", "args")
 TABLES = (("data", "edges"), ("data", "nodes"))
 _MERGE = "tag:yaml.org,2002:merge"
 
-MAX_BYTES = 4_000_000  # of the file, and of its text with every alias written out
-MAX_VALUES = 100_000  # keys, values, lists and blocks, with every alias written out
+MAX_BYTES = 2_000_000  # of the file, and of its text with every alias written out
+MAX_VALUES = 50_000  # keys, values, lists and blocks, with every alias written out
 MAX_DEPTH = 64
 _TOO_DEEP = f"the values are nested deeper than the limit of {MAX_DEPTH} levels. Flatten them."
 # An escape can spell these, but no file name or output can hold them. The other surrogates stand for a name's bytes.

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 else:
     LayerName = Literal[tuple(LAYERS)]
 
+MAX_LAYERS, MAX_HIDDEN = 2**12, 2**16
+
 
 class ModelConfig(Section):
     """The `model` section: the shape of the built-in model, or the name of your own class.
@@ -32,11 +34,11 @@ class ModelConfig(Section):
     block: Literal["residual", "plain"] = "residual"
     """The kind of block. `residual` is a pre-norm block with a feed-forward part. `plain` is the convolution alone,
     which for the transformer is `X' = X W + attention(X)`."""
-    layers: Count = Field(default=3, ge=1, le=4096)
+    layers: Count = Field(default=3, ge=1, le=MAX_LAYERS)
     """The number of blocks."""
-    hidden: Count = Field(default=128, ge=1, le=65536)
+    hidden: Count = Field(default=128, ge=1, le=MAX_HIDDEN)
     """The width of each block. For layers with several heads, it must be a multiple of `model.heads`."""
-    heads: Count = Field(default=8, ge=1, le=65536)
+    heads: Count = Field(default=8, ge=1, le=MAX_HIDDEN)
     """The number of attention heads of `transformer` and `gat`."""
     dropout: float = Field(default=0.2, ge=0, lt=1)
     """The dropout rate on the activations."""

@@ -278,9 +278,11 @@ def _check(run: _Run) -> None:
 def _tell_hosts_apart(run: _Run) -> bool:
     """Rename hosts that share a name, and tell whether there were any. Two ranks of NCCL never share a device."""
     # A launcher may show each rank only its own device, as number 0, and an old log gives just a part of its address.
-    if len(set(run.devices)) == 1 and ":" not in run.devices[0] and len(set(run.hosts)) < len(run.hosts):
+    if len(set(run.devices)) == 1 and ":" not in run.devices[0]:
+        if len(set(run.hosts)) > 1:  # This cluster's hosts have names of their own.
+            return False
         raise run.error(
-            f"ranks of one host all list device {run.devices[0]}, so this may be one host or several with one name. "
+            f"all ranks list one host and device {run.devices[0]}, so this may be one host or several with one name. "
             "Run the test again with a newer nccl-tests, or with every GPU visible to every rank."
         )
     seen = Counter[tuple[str, str]]()

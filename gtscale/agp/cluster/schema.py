@@ -240,7 +240,7 @@ def read_profile(path: Path) -> Cluster:
         values = json.loads(path.read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read the profile {path}: {error.strerror}. Check the path.") from None
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         if not path.stat().st_size:
             raise UserError(f"The profile {path} is empty. {again}") from None
         raise UserError(f"The profile {path} is cut short or is not JSON ({error}). {again}") from None
