@@ -12,31 +12,17 @@ import pytest
 import torch
 
 from gtscale import memory_limit
-from gtscale.cli import agp, main
+from gtscale.cli import main
 from gtscale.cli.out_of_memory import advising_on_memory
 from gtscale.config import ModelConfig
 from gtscale.errors import UserError, as_user_error, explain_os_errors
 from gtscale.models.graph_model import GraphModel
 from gtscale.models.model_size import check_model_size, count_weights
 from gtscale.registry.layers import LAYERS
+from tests.commands import QUICK
 
-TINY = ["data.name=synthetic", "data.synthetic.nodes=50"]
+TINY = "data.name=synthetic data.synthetic.nodes=50"
 ALIASES = "a0: &a0 [x, x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(40))
-
-
-@pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    """Run a command in this process, and return its exit status and its errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GTSCALE_REUSE_BUFFERS", "0")
-
-    def run(*words):
-        monkeypatch.setattr(sys, "argv", list(words))
-        with pytest.raises(SystemExit) as end:
-            {"gtscale": main, "agp": agp}[words[0]].main()
-        return end.value.code, capsys.readouterr().err
-
-    return run
 
 
 @pytest.fixture
@@ -67,30 +53,43 @@ def capped(folder, kind, size, *words):
 
 
 @pytest.mark.parametrize(
-    "words",
-    [
-        ["gtscale", "train", "aliases.yaml"],
-        ["gtscale", "predict", "."],
-        ["agp", "plan", "--nodes=9", "--edges=9", "--cluster=aliases.yaml"],
-    ],
+    "line",
+    ["gtscale train aliases.yaml", "gtscale predict .", "agp plan --nodes=9 --edges=9 --cluster=aliases.yaml"],
     ids=["a config", "a run's config", "a data sheet"],
 )
-def test_every_kind_of_yaml_has_the_limits(command, tmp_path, words):
+def test_every_kind_of_yaml_has_the_limits(command, tmp_path, line):
     (tmp_path / "aliases.yaml").write_text(ALIASES)
     (tmp_path / "config.yaml").write_text(ALIASES)
     (tmp_path / "best.safetensors").touch()
-    status, errors = command(*words)
+    status, _, errors = command(line)
     assert (status, "line 10: with its aliases written out, the YAML passes the limit" in errors) == (2, True)
 
 
 def test_a_first_override_may_be_longer_than_a_file_name(command):
-    assert command("gtscale", "prepare", f"data.unlabelled=[{'unknown, ' * 40}none]", *TINY)[0] == 0
+    assert command(f"gtscale prepare data.unlabelled=[{'unknown,' * 40}none] {TINY}").status == 0
+
+
+@pytest.mark.parametrize("start", [f"gtscale train {TINY} output=", "gtscale predict ", "gtscale report "])
+def test_a_name_that_is_too_long_for_a_file_gets_a_message(command, start):
+    status, _, errors = command(start + "a" * 300)
+    assert (status, "File name too long" in errors) == (2, True)
+
+
+def test_a_deeply_nested_profile_gets_a_message(command, tmp_path):
+    (tmp_path / "deep.json").write_text("[" * 100_000)
+    status, _, errors = command("agp plan --nodes=9 --edges=9 --cluster=deep.json")
+    assert (status, "deep.json is cut short or is not JSON" in errors) == (2, True)
 
 
 @pytest.mark.parametrize(("key", "limit"), [("layers", 4096), ("hidden", 65536), ("heads", 65536)])
 def test_a_model_past_a_limit_is_refused_with_it(command, key, limit):
-    status, errors = command("gtscale", "train", *TINY, f"model.{key}=1e9")
+    status, _, errors = command(f"gtscale train {TINY} model.{key}=1e9")
     assert (status, f"model.{key} must be less than or equal to {limit}" in errors) == (2, True)
+
+
+def test_a_profile_has_the_same_limit(command):
+    status, _, errors = command(f"agp profile --hidden={2**64}")
+    assert (status, "above the limit of 65,536" in errors) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -105,22 +104,23 @@ def test_a_model_past_a_limit_is_refused_with_it(command, key, limit):
 )
 def test_a_graph_past_the_cgroups_memory_is_refused(command, cgroups, own, files):
     cgroups(own, files)
-    status, errors = command("gtscale", "prepare", "data.name=synthetic", "data.synthetic.nodes=1e7")
+    status, _, errors = command("gtscale prepare data.name=synthetic data.synthetic.nodes=1e7")
     assert (status, "640 MB of memory, but the cgroup of this job or container allows 100 MB" in errors) == (2, True)
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("line", "message"),
     [
-        (["gtscale", "train", *TINY, "model.hidden=2048"], "Training 75,6"),
-        (["gtscale", "verify", "job.yaml", "model.hidden=8192", "--no-pyg"], "Holding 1,2"),
-        (["agp", "profile", "--quick", "--hidden=4096", "train.device=cpu"], "Training 20"),
+        (f"gtscale train {TINY} model.hidden=2048", "Training 75,6"),
+        ("gtscale verify job.yaml model.hidden=8192 --no-pyg", "Holding 1,2"),
+        ("agp profile --quick --hidden=4096", "Training 20"),
+        (f"gtscale train {TINY} {QUICK} data.synthetic.nodes=4e4 model.hidden=1024", "Holding a step's activations"),
     ],
 )
-def test_weights_past_the_cgroups_memory_are_refused(command, cgroups, tmp_path, words, message):
+def test_a_model_past_the_cgroups_memory_is_refused(command, cgroups, tmp_path, line, message):
     (tmp_path / "job.yaml").write_text("data: {name: synthetic, synthetic: {nodes: 50}}")
     cgroups("0::/", {"memory.max": 10**9})
-    status, errors = command(*words, "train.device=cpu")
+    status, _, errors = command(f"{line} train.device=cpu")
     assert (status, message in errors, "allows 1.0 GB" in errors) == (2, True, True), errors
 
 
@@ -152,7 +152,7 @@ def test_weights_are_counted_as_the_model_has_them(conv):
     ("kind", "words", "message"),
     [
         (resource.RLIMIT_AS, ["prepare", "data.name=synthetic", "data.synthetic.nodes=3e8"], "`ulimit -v` allows"),
-        (resource.RLIMIT_DATA, ["train", *TINY, "model.hidden=16384"], "`ulimit -d` allows"),
+        (resource.RLIMIT_DATA, ["train", *TINY.split(), "model.hidden=16384"], "`ulimit -d` allows"),
     ],
 )
 def test_work_past_the_processs_memory_is_refused(tmp_path, kind, words, message):

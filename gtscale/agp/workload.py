@@ -9,6 +9,7 @@ from gtscale.agp.cluster.schema import Precision
 from gtscale.config import Config, ParallelConfig
 from gtscale.data import Dataset, GraphSize
 from gtscale.data.datasets.catalog import named_set
+from gtscale.config.schema import MAX_HIDDEN
 from gtscale.errors import UserError
 from gtscale.registry.layers import LAYERS, Layer
 
@@ -145,6 +146,8 @@ def models_to_time(config: Config, widths: Sequence[int], quick: bool, names_gra
         return [workload_of(config)]
     is_usual = not (widths or model.model_fields_set)
     widths = widths or ([64, 256] if is_usual else [model.hidden])
+    if max(widths) > MAX_HIDDEN:
+        raise UserError(f"--hidden {max(widths)} is above the limit of {MAX_HIDDEN:,}. Lower it.")
     if odd := [width for width in widths if width % model.heads]:
         raise UserError(f"--hidden {odd[0]} must be a multiple of model.heads ({model.heads}). Change one of them.")
     precisions = [train.precision] if quick or "precision" in train.model_fields_set else ["fp32", "bf16"]

@@ -22,6 +22,7 @@ from gtscale.agp.workload import Workload
 from gtscale.config import Config, ParallelConfig
 from gtscale.config.roles import Role, keys_with
 from gtscale.data import Dataset
+from gtscale.memory_limit import check_memory, process_limit
 from gtscale.partition.stored import load_clusters, load_partition
 from gtscale.runs.checkpoint import Entrant
 from gtscale.runtime.job import Job
@@ -33,6 +34,7 @@ from gtscale.units import size_text, time_text
 PARTITION_SHARE = 0.05  # of a run's predicted time, that may go into finding a better partition
 PARTITION_SECONDS = 0.5, 30  # at least and at most; the other ranks wait meanwhile
 DEFAULT_STRATEGY = "gp-halo"  # without a prediction; it divides all the work and memory, whatever the head count
+_PREDICTION_MARGIN = 1.25  # A run that comes closer to its memory than this may fit after all.
 
 
 class Planned(NamedTuple):
@@ -58,6 +60,17 @@ def plan_job(config: Config, dataset: Dataset, job: Job) -> Planned:
     except RankFailed as failure:
         cause = str(failure)
     return _unpredicted(config, dataset, job, cause)
+
+
+def check_activations(planned: Planned, job: Job) -> None:
+    """Refuse a run on the CPU whose activations alone clearly pass this process's memory. The kernel would kill it."""
+    config = planned.config
+    if planned.predicted is None or job.device.type != "cpu" or config.parallel.cpu_ranks or config.model.class_:
+        return  # The prediction is for another device, or is less sure.
+    needed, limit = planned.predicted["memory_bytes"]["activations"], process_limit()
+    if needed > _PREDICTION_MARGIN * limit.bytes:
+        advice = "Allow more memory, or ask `agp plan` with --memory which settings and how many hosts fit."
+        check_memory(needed, "Holding a step's activations", advice, limit)
 
 
 def memory_advice(config: Config, dataset: Dataset, job: Job) -> str:

@@ -24,7 +24,7 @@ from gtscale.train.batches import WholeGraph
 from gtscale.train.callbacks import open_callbacks
 from gtscale.train.console import Console
 from gtscale.train.loop import TrainingLoop
-from gtscale.train.planning import Planned, memory_advice, plan_job
+from gtscale.train.planning import Planned, check_activations, memory_advice, plan_job
 from gtscale.train.race_rules import open_race
 from gtscale.train.trainer import Trainer, checked_model_sizes
 from gtscale.train.unused_keys import unused_in_training
@@ -68,6 +68,7 @@ def train(config: Config, job: Job) -> dict[str, Any]:
                 edges_each = dataset.num_edges / job.world_size
                 start.state.race = open_race(planned.candidates, config, edges_each, start.state.epoch)
             _print_plan(planned, dataset, job, console)
+            check_activations(planned, job)
             _print_unused_keys(config, planned.config, dataset, job, console)
             _print_resumption(start.state, description, console)
             resume.restore_tuning(start.state, job)

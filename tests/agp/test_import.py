@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -95,8 +96,6 @@ def test_logs_of_every_age_and_launcher_read_alike(log, text):
         (NEW.replace("Rank  1", "Rank  0"), "MPI=1"),
         (NEW.replace("Rank  1", "Rank  2"), "line 5: rank 2 stands where rank 1 should"),
         (NEW.replace("south device  0 [", "south dev"), "line 5: this line of a rank is cut short"),
-        (NEW.replace("1 Group  0", "1 Group  1"), "times 2 groups of ranks side by side.*NCCL_TESTS_SPLIT"),
-        (NEW.replace("south", "north").replace("0000:1b:00", "0x1b"), "one host or several"),
         (NEW.replace("#  Rank", "#  "), "`# Rank` lines"),
         (NEW.replace("A100-SXM4-40GB", "L40"), "--compute"),
         (NEW.replace("A100-SXM4-40GB", "H100", 1), "different GPUs"),
@@ -114,10 +113,38 @@ def test_hosts_that_share_a_name_are_told_apart_by_their_devices(log):
     assert "taken to be on 2 hosts" in notes[0]
 
 
-def test_one_device_listed_twice_is_two_hosts(log):
-    cluster, notes = import_logs([log(NEW.replace("south", "north"))])
-    assert (cluster.curves[0].hosts, cluster.hardware.ranks_per_host) == (2, 1)
-    assert "taken to be on 2 hosts" in notes[0]
+def one_device_each(text):
+    """Show each rank's GPU as an old log does if the launcher hides the others, and their addresses end alike."""
+    return re.sub(r"device \d \[0x0\d\]", "device 0 [0x00]", text)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        pytest.param(NEW.replace("south", "north"), "taken to be on 2 hosts", id="one device twice"),
+        pytest.param(one_device_each(nccl_log(hosts=2)), "8 ranks on 2 host(s)", id="hosts with their own names"),
+        pytest.param(
+            "".join(f"[0]{line}" for line in NEW.splitlines(keepends=True)).replace("  -1", "  -1[0]"),
+            "2 ranks on 2 host(s): 2 sizes",
+            id="labels within rows",
+        ),
+    ],
+)
+def test_the_command_finds_the_hosts_and_the_timings(agp, log, tmp_path, text, expected):
+    status, output, errors = agp("import", log(text), "--out", tmp_path / "cluster.json")
+    assert (status, expected in output + errors) == (0, True)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        pytest.param(re.sub(r"(\d) Group 0", r"\1 Group \1", nccl_log()), "4 groups of ranks side by side", id="split"),
+        pytest.param(one_device_each(nccl_log()), "one host or several", id="one short address"),
+    ],
+)
+def test_the_command_refuses_ranks_that_it_could_misplace(agp, log, tmp_path, text, message):
+    status, _, errors = agp("import", log(text), "--out", tmp_path / "cluster.json")
+    assert (status, message in errors, (tmp_path / "cluster.json").exists()) == (2, True, False)
 
 
 @pytest.fixture

@@ -152,7 +152,7 @@ def aliases(count, copies, first="x"):
     ("text", "message"),
     [
         pytest.param(DATA + "#" * 2_000_000, "larger than the limit of 2.0 MB", id="bytes"),
-        pytest.param(aliases(30, 9), "line 11: with its aliases written out", id="aliases"),
+        pytest.param(aliases(30, 9), "line 10: with its aliases written out", id="aliases"),
         pytest.param(aliases(3, 9, "x" * 10_000), "limit of 50,000 values or 2.0 MB", id="aliases of long text"),
         pytest.param(aliases(1500, 1), "line 67: the values are nested deeper", id="nested aliases"),
         pytest.param(DATA + "model: " + "[" * 5000, "line 3: the values are nested deeper", id="brackets"),
