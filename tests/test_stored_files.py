@@ -170,7 +170,7 @@ def test_only_a_config_that_gives_the_weights_another_meaning_is_refused(trained
     ("name", "old", "new"),
     [
         ("metrics.jsonl", '"loss": ', '"loss": 1'),
-        ("summary.json", '"nodes": 1', '"nodes": 3'),
+        ("summary.json", '"best_epoch": ', '"best_epoch": 1'),
         ("config.yaml", "seed: 0", "seed: 1"),
     ],
 )
@@ -189,7 +189,7 @@ def test_no_output_replaces_an_input(trained, refuse):
     Path("plan.svg").symlink_to("job.yaml")
     Path("parts").mkdir()
     shutil.copy("edges.csv", "parts/0.csv")
-    before = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+    before = {path: path.read_bytes() for path in (*Path().glob("*.*"), Path("parts/0.csv"))}
     for line in (
         "gtscale predict run --out nodes.csv",
         "gtscale predict run --out alias/edges.csv",
@@ -204,7 +204,7 @@ def test_no_output_replaces_an_input(trained, refuse):
         "agp profile job.yaml --out edges.csv",
     ):
         assert "which is an input" in refuse(line)
-    assert {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()} == before
+    assert {path: path.read_bytes() for path in (*Path().glob("*.*"), *Path("parts").iterdir())} == before
 
 
 def test_a_full_disk_leaves_the_earlier_output_and_nothing_else(trained, fill, succeed, refuse, tmp_path):

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
+from tempfile import TemporaryDirectory
 
 import torch
 
 from gtscale.config import Config
 from gtscale.errors import UserError
-from gtscale.files import atomic_write
 from gtscale.runs.folder import RunFolder
 from gtscale.runs.records import EpochRecord
 from gtscale.runtime.job import Job
@@ -83,8 +83,10 @@ def _trace(folder: Path, job: Job, epochs_left: int) -> Iterator[Callback]:
 
 def _export(profiler: torch.profiler.profile, path: Path) -> None:
     try:
-        with atomic_write(path) as partial:
-            profiler.export_chrome_trace(str(partial))
-            json.loads(partial.read_text(errors="replace"), strict=False)  # torch does not report a failed write.
+        # When a write fails, torch raises nothing, and leaves a cut file under this name or another.
+        with TemporaryDirectory(".partial", ".", path.parent) as scratch:
+            profiler.export_chrome_trace(str(partial := Path(scratch, path.name)))
+            json.loads(partial.read_text(errors="replace"), strict=False)
+            partial.replace(path)
     except (OSError, ValueError) as error:
         warnings.warn(f"{path} could not be written, perhaps because the disk is full ({error})", stacklevel=1)

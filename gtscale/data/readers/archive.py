@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from shutil import copyfileobj
-from tempfile import NamedTemporaryFile
 
 from gtscale.data.arrays import Array
 from gtscale.data.messages import quoted_list
@@ -29,13 +28,14 @@ class NpzArchive(Mapping[str, Array]):
                 f"{self.path} has no array {name!r}, only {quoted_list(self._names)}. Save it with that array."
             )
         if name not in self._unpacked:
-            with self._open() as archive, NamedTemporaryFile(dir=self._scratch) as copy:
-                with archive.open(f"{name}.npy") as member:
-                    copyfileobj(member, copy)
-                copy.flush()
-                cause = f"{self.path}: cannot read {name!r}"
-                with as_user_error(cause, "Save it as a plain array of numbers.", ValueError):
-                    self._unpacked[name] = memory_map(Path(copy.name))
+            copy = self._scratch / "npz-member.npy"
+            with self._open() as archive, archive.open(f"{name}.npy") as member, copy.open("wb") as file:
+                copyfileobj(member, file)
+            with as_user_error(
+                f"{self.path}: cannot read {name!r}", "Save it as a plain array of numbers.", ValueError
+            ):
+                self._unpacked[name] = memory_map(copy)
+            copy.unlink()  # The map keeps its contents.
         return self._unpacked[name]
 
     def unread(self) -> list[str]:
