@@ -13,6 +13,8 @@ from gtscale.data.readers.tables.number_format import BARE_LIST, LIST_SEPARATOR,
 from gtscale.data.readers.tables.reading import Reading
 from gtscale.errors import UserError
 
+_MISSING = pa.array([*MISSING, None])
+
 
 @dataclass
 class Batch:
@@ -69,6 +71,8 @@ class Batch:
 
     def width(self, name: str, bare_lists: bool) -> int | None:
         """Return the number of values in the column's first filled cell, or None if no cell is filled."""
+        if _starts_with_number(self.columns[name]):
+            return 1
         if (lists := self._lists(name, bare_lists and self._holds_bare_lists(name))) is not None:
             lengths = pc.list_value_length(lists).drop_null()
             return next(iter(lengths.filter(pc.greater(lengths, 0))[:1].to_pylist()), None)
@@ -122,7 +126,7 @@ class Batch:
     def _list_like(self, name: str) -> pa.Array | None:
         """Return the filled cells of a text column if each could be a list without brackets."""
         cells = self.columns[name]
-        if not is_text(cells) or re.fullmatch(r"[-+.\d]*\d", cells[0].as_py() or ""):
+        if not is_text(cells) or _starts_with_number(cells):
             return None
         filled = cells.filter(pc.invert(_is_missing(cells)))
         return filled if pc.all(pc.match_substring_regex(filled, BARE_LIST)).as_py() else None
@@ -210,18 +214,28 @@ def _find_row(batches: list[Batch], position: int) -> tuple[Batch, int]:
 def distinct_ids(batches: list[Batch], name: str) -> pa.Array:
     """Return a column of ids, or raise `UserError` if one repeats."""
     ids = pa.concat_arrays([batch.ids(name) for batch in batches])
-    firsts = pc.dictionary_encode(ids).indices.to_numpy()  # Up to the first repeat, each id's own position.
-    if (repeats := firsts != np.arange(len(ids))).any():
-        position = int(repeats.argmax())
-        (batch, row), (earlier, earlier_row) = _find_row(batches, position), _find_row(batches, int(firsts[position]))
+    if repeat := first_repeat(ids):
+        (earlier, earlier_row), (batch, row) = (_find_row(batches, position) for position in repeat)
         file = "" if earlier.path == batch.path else f" of {earlier.path}"
         raise batch.error(name, row, f"is also the id in row {earlier.rows[earlier_row]}{file}. Keep one row a node.")
     return ids
+
+
+def first_repeat(values: pa.Array) -> tuple[int, int] | None:
+    """Return the two positions of the first value that repeats, or None if none does."""
+    firsts = pc.dictionary_encode(values).indices.to_numpy()  # Up to the first repeat, each value's own position.
+    repeats = np.flatnonzero(firsts != np.arange(len(values)))
+    return (int(firsts[repeats[0]]), int(repeats[0])) if len(repeats) else None
 
 
 def is_text(cells: pa.Array) -> bool:
     return bool(pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type))
 
 
+def _starts_with_number(cells: pa.Array) -> bool:
+    """Tell whether the first cell is a plain number as text, which spares most columns a search of every cell."""
+    return is_text(cells) and bool(re.fullmatch(r"[-+.\d]*\d", cells[0].as_py() or ""))
+
+
 def _is_missing(text: pa.Array) -> pa.Array:
-    return pc.is_in(pc.utf8_lower(text.fill_null("")), pa.array(MISSING))
+    return pc.is_in(pc.utf8_lower(text), _MISSING)

@@ -223,9 +223,9 @@ class CsvFile:
             elif ragged:
                 row = ragged[0]
                 message = (
-                    f"{self.path}, row {row.number}: {row.text[:80]!r} has {row.actual_columns} cells, but the table "
-                    f"has {row.expected_columns} columns. Correct the row, and quote any value that holds "
-                    f"{self.separator!r}."
+                    f"{self.path}, row {row.number}: {row.text[:80]!r} has {plural(row.actual_columns, 'cell')}, but "
+                    f"the table has {plural(row.expected_columns, 'column')}. Correct the row, and quote any value "
+                    f"that holds {self.separator!r}."
                 )
             elif "straddl" in str(error):
                 message = f"{self.path}: a row runs on for megabytes. Look for a quote that is never closed."

@@ -19,6 +19,7 @@ _WORDS = {
     **dict.fromkeys(("true", "yes", "t", "y"), "1"),
     **dict.fromkeys(("false", "no", "f", "n"), "0"),
 }
+_EMPTY, _NULL = pa.array(["", None], pa.large_string())  # Making them anew takes longer than parsing a short column.
 _GROUP_MARK = {".": ",", ",": "."}
 _SPACERS = " '\u00a0\u202f\u2019"
 
@@ -35,19 +36,21 @@ class NumberFormat:
         """Set `mark` if these text columns prove it. Return the column and row of a value left in doubt, if any."""
         if self.mark is not None:
             return None
-        marked = {k: cells for k, cells in columns.items() if _any(pc.match_substring_regex(cells, "[.,]"))}
-        doubtful = {k: pc.match_substring_regex(cells, AMBIGUOUS) for k, cells in marked.items()}
+        every = pa.chunked_array(columns.values(), pa.large_string())  # One search is far quicker than one a column.
+        marked = every.filter(pc.match_substring_regex(every, "[.,]")).combine_chunks()
+        doubtful = pc.match_substring_regex(marked, AMBIGUOUS)
         for mark in ".,":
             proof = f"{_with_decimals(mark)}|^[-+]?[1-9]\\d{{0,2}}({re.escape(_GROUP_MARK[mark])}\\d{{3}}){{2,}}$"
-            if any(_any(pc.and_not(pc.match_substring_regex(marked[k], proof), doubtful[k])) for k in marked):
+            if _any(pc.and_not(pc.match_substring_regex(marked, proof), doubtful)):
                 self.mark = mark
                 return None
-        for k, doubts in doubtful.items():
-            if not self.is_continental:  # 1.234 is taken at its word.
-                doubts = pc.and_(doubts, pc.match_substring(marked[k], ","))
-            if _any(doubts):
-                return k, pc.index(doubts, True).as_py()
-        if any(map(_any, doubtful.values())):
+        # Outside such a spreadsheet's file, 1.234 is taken at its word.
+        doubts = doubtful if self.is_continental else pc.and_(doubtful, pc.match_substring(marked, ","))
+        if _any(doubts):
+            place = pc.index(every, marked.filter(doubts)[0]).as_py()
+            column, row = divmod(place, len(every) // len(columns))
+            return list(columns)[column], row
+        if _any(doubtful):
             self.mark = "."
         return None
 
@@ -55,7 +58,7 @@ class NumberFormat:
         """Return the values, with NaN where one is missing, and a mask of the cells that are not numbers, if any."""
         if self.mark != ",":
             try:
-                filled = pc.if_else(pc.equal(cells, ""), None, cells)
+                filled = pc.if_else(pc.equal(cells, _EMPTY), _NULL, cells)
                 return filled.cast(pa.float64()).to_numpy(zero_copy_only=False), None
             except pa.ArrowInvalid:
                 pass

@@ -14,7 +14,7 @@ from gtscale.data import arrays, limits
 from gtscale.data.arrays import Array, chunk_slices
 from gtscale.data.messages import plural, quoted_list
 from gtscale.data.readers.tables import node_table
-from gtscale.data.readers.tables.batch import Batch, as_integers, error_at, is_text
+from gtscale.data.readers.tables.batch import Batch, as_integers, error_at, first_repeat, is_text
 from gtscale.data.readers.tables.layout import MARKS
 from gtscale.data.readers.tables.reading import Reading
 from gtscale.data.readers.tables.table import Table
@@ -49,8 +49,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
         ids = _ids_in(edges, ends, prefixes)
         limits.check_nodes(len(ids), str(spec.path))
         nodes = NodeSet(len(ids), ids=ids, warnings=reading.warnings)
-        _warn_of_float_ids(ids, edges)
-        _warn_of_marked_ids(ids, edges)
+        nodes.warnings.extend(f"{spec.path}: {doubt}" for doubt in _doubts_about_ids(ids))
     else:
         nodes = node_table.read(config.nodes, origin.label_kind, config.unlabelled, reading)
     paths = [table.path for table in (spec, config.nodes) if table is not None]
@@ -124,24 +123,21 @@ def _batches_heeding_type(table: Table, names: list[str], origin: Origin) -> Ite
         )
 
 
-def _warn_of_float_ids(ids: pa.Array, table: Table) -> None:
-    floats = ids.filter(pc.ends_with(ids, ".0"))
-    whole = as_integers(floats)
-    if len(floats) and len(twins := floats.filter(pc.and_(pc.is_in(whole, ids), pc.not_equal(whole, floats)))):
-        spelled = twins[0].as_py()
-        table.reading.warn(
-            f"{table.spec.path}: ids such as {spelled[:-2]!r} and {spelled!r} are kept apart. {_JOIN_IDS}"
-        )
-
-
-def _warn_of_marked_ids(ids: pa.Array, table: Table) -> None:
-    """Point out ids such as `#12` among numbers, since their rows were probably meant to be comments."""
+def _doubts_about_ids(ids: pa.Array) -> Iterator[str]:
+    """Yield what looks like a mistake among ids that no node table confirms."""
+    is_number = pc.utf8_is_digit(ids)
+    if not is_number.false_count:
+        return
     is_marked = pc.is_in(pc.utf8_slice_codeunits(ids, 0, 1), pa.array(MARKS))
-    if is_marked.true_count and pc.utf8_is_digit(ids).true_count > len(ids) / 2:
-        table.reading.warn(
-            f"{table.spec.path}: ids such as {ids.filter(is_marked)[0].as_py()!r} are read as nodes. If their lines "
-            "are comments, remove them."
-        )
+    if is_marked.true_count and is_number.true_count > is_number.false_count:
+        yield f"ids such as {ids.filter(is_marked)[0].as_py()!r} are nodes. If their lines are comments, remove them."
+    for folded, fix in (
+        (as_integers(ids), _JOIN_IDS),
+        (pc.utf8_lower(pc.utf8_normalize(ids, "NFKC")), "If they are one node, spell them alike."),
+    ):
+        if not folded.equals(ids) and (repeat := first_repeat(folded)):
+            one, other = ids.take(list(repeat)).to_pylist()
+            yield f"ids such as {one!r} and {other!r} are kept apart. {fix}"
 
 
 def _end_ids(batch: Batch, end: str, prefix: str) -> pa.Array:

@@ -26,6 +26,7 @@ from gtscale.errors import UserError, as_user_error, explain_os_errors
 
 _PANDAS_INDEX = "__index_level_"  # The column in which pandas saves an index that has no name.
 _PANDAS_CSV_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")  # What it calls such a column once it has read it back.
+_OTHER_TEXT = (pa.string(), pa.string_view())
 _USUAL_NAMES = {"id", "node", "node_id", "source", "target", "src", "dst", "from", "to", "src_id", "dst_id"}
 # A normalised name such as `train_mask`, `val_mask_3`, `is_test` or `test`. Its groups are the part and the number.
 MASK_NAME = re.compile(r"(?:is_|in_|mask_)?(train|val|test)(?:ing|id|idation)?(?:_?masks?)?_?(\d*)")
@@ -49,7 +50,7 @@ class ParquetFile:
             for batch in file.iter_batches(_batch_rows(file.metadata), columns=list(dict.fromkeys(names))):
                 columns = [_column(batch, self.columns, position) for position in positions]
                 decoded = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in columns]
-                decoded = [c.cast(pa.large_string()) if c.type == pa.string_view() else c for c in decoded]
+                decoded = [c.cast(pa.large_string()) if c.type in _OTHER_TEXT else c for c in decoded]
                 yield decoded, np.arange(row, row + len(batch))
                 row += len(batch)
         self.lines = Counter(row=row - 1)
