@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from gtscale.config.data import SOURCES
 from gtscale.config.document import Document, Dumper, Key
 from gtscale.config.fields import schema_fields
-from gtscale.config.pinned import PINNED, check_pinned, pinned_keys, spells_out_defaults, with_open_defaults
+from gtscale.config.pinned import PINNED, check_pinned, pinned_keys, spells_out_defaults, with_pins
 from gtscale.config.schema import Config
 from gtscale.errors import UserError
 
@@ -71,7 +71,7 @@ def load_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:
         config = Config.model_validate(values)
     except ValidationError as error:
         raise UserError(_explain_all(error.errors(), document)) from None
-    return with_open_defaults(config, pins, document) if is_spelled_out else config
+    return with_pins(config, pins, document, is_spelled_out) if pins or is_spelled_out else config
 
 
 def dump_config(config: Config) -> str:

@@ -37,14 +37,13 @@ def check_pinned(pinned: Any, document: Document) -> list[str]:
     return pinned
 
 
-def with_open_defaults(config: Config, pinned: list[str], document: Document) -> Config:
-    """Leave to the planner each default that is neither `pinned` nor given by an override."""
-    left_open = {
-        key
-        for key in _at_default(config.parallel)
-        if f"parallel.{key}" not in pinned and not document.overridden(("parallel", key))
-    }
-    parallel = ParallelConfig.model_validate(config.parallel.model_dump(exclude=left_open, exclude_unset=True))
+def with_pins(config: Config, pinned: list[str], document: Document, is_spelled_out: bool) -> Config:
+    """Bind the `pinned` keys. Of a spelled-out file, leave every other default open unless an override gives it."""
+    chosen = set(config.parallel.model_fields_set)
+    if is_spelled_out:
+        chosen -= {key for key in _at_default(config.parallel) if not document.overridden(("parallel", key))}
+    chosen |= {key.removeprefix("parallel.") for key in pinned}
+    parallel = ParallelConfig.model_validate(config.parallel.model_dump(include=chosen))
     return config.model_copy(update={"parallel": parallel})
 
 

@@ -62,7 +62,8 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
     if fingerprint != dataset.fingerprint:
         raise UserError(
             f"The graph {dataset.name} has changed since {run} was trained: its edges, features, ids "
-            "or labels differ. Point the run at the original files (data.KEY=PATH), or train again."
+            "or labels differ. Point the run at the original files (data.KEY=PATH), leave out any override of how "
+            "they are read, or train again."
         )
     _check_config(run / "config.yaml", dataset, trained)
     if config.parallel.strategy == "auto":

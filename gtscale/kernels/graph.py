@@ -45,11 +45,12 @@ class Graph:
             >>> bipartite.num_nodes, bipartite.num_edges
             (2, 2)
         """
-        edge_index = torch.as_tensor(edge_index).as_subclass(Tensor)
+        edge_index = torch.as_tensor(edge_index)
         if edge_index.layout != torch.strided or edge_index.dim() != 2 or edge_index.shape[0] != 2:
             raise ValueError(f"edge_index must be a dense [2, edges] tensor, not {list(edge_index.shape)}")
         if edge_index.is_floating_point() or edge_index.dtype == torch.bool:
             raise ValueError(f"edge_index must hold integers, not {edge_index.dtype}")
+        edge_index = edge_index.as_subclass(Tensor)
         if num_nodes is None:
             num_nodes = int(edge_index.max()) + 1 if edge_index.numel() else 0
         num_sources, num_targets = num_nodes if isinstance(num_nodes, tuple | list) else (num_nodes, num_nodes)

@@ -16,7 +16,7 @@ def glorot_linear(in_channels: int, out_channels: int) -> nn.Linear:
 def weight_of(layer: nn.Linear, x: Tensor) -> Tensor:
     """Return the weight of a map that is never called on `x` itself. A lazy one takes its size from `x`."""
     # torch's lazy map changes its class at its first call. A converted layer holds PyG's, which keeps its class.
-    if isinstance(layer, nn.LazyLinear) or nn.parameter.is_lazy(layer.weight):
+    if isinstance(layer, nn.LazyLinear) or isinstance(layer.weight, nn.UninitializedParameter):
         layer(x[:0])
     return layer.weight
 

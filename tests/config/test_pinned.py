@@ -57,6 +57,11 @@ def test_a_config_of_the_first_release_leaves_its_defaults_open():
     assert not parallel.model_fields_set & {"recompute", "send_inputs", "partition", "features", "feature_cache_gb"}
 
 
+def test_the_list_binds_in_a_short_config_too(recomputes):
+    Path("job.yaml").write_text("pinned: [parallel.recompute]")
+    assert not recomputes(f"job.yaml {JOB}", "run")
+
+
 def test_a_wrong_list_is_named(command):
     Path("job.yaml").write_text("data: {name: synthetic}\npinned: [train.lr]")
     ended = command("gtscale train job.yaml")

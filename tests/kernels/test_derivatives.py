@@ -145,3 +145,8 @@ def test_a_parameter_as_the_scale_gets_the_gradient_of_finite_differences(ranks,
     assert run_ranks(ranks, rank_main) == [pytest.approx((at, (above - below) / 2e-6), rel=1e-6)] * ranks
     with pytest.raises(ValueError, match="scale must have one element"):
         gtscale.attention(Q, K, V, GRAPH, torch.ones(2, 1))
+
+
+def test_a_slope_that_would_get_no_gradient_is_refused():
+    with pytest.raises(ValueError, match="negative_slope cannot be learned"):
+        gtscale.nn.GATConv(6, 2, negative_slope=torch.nn.Parameter(torch.tensor(0.2)))

@@ -60,7 +60,7 @@ def test_a_graph_is_its_own_transpose_exactly_when_each_edge_is_as_frequent_as_i
 )
 def test_nearly_symmetric_graphs_get_a_transpose(monkeypatch, edge_index, nodes):
     monkeypatch.setattr(csr_module, "_SORT_CHUNK", 2)
-    assert not gtscale.Graph.from_edge_index(torch.tensor(edge_index), nodes).csr.is_symmetric()
+    assert not gtscale.Graph.from_edge_index(torch.as_tensor(edge_index), nodes).csr.is_symmetric()
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -88,13 +88,14 @@ def test_a_symmetric_graph_is_transposed_only_for_edge_tensors(backend, monkeypa
         ([[0, 99], [1, 2]], 3, "edge 1 has the source 99, but ids run from 0 to 2"),
         ([[0, 1], [-1, 2]], 3, "edge 0 has the target -1"),
         ([[0, 1], [1, 2], [2, 0]], 3, r"\[2, edges\]"),
+        (torch.eye(2).to_sparse(), 3, "dense"),
         ([[0.0], [1.0]], 3, "integers"),
         ([[0], [1]], 2**31, "2,147,483,647"),
     ],
 )
 def test_a_bad_edge_index_is_named(edge_index, nodes, message):
     with pytest.raises(ValueError, match=message):
-        gtscale.Graph.from_edge_index(torch.tensor(edge_index), nodes)
+        gtscale.Graph.from_edge_index(torch.as_tensor(edge_index), nodes)
 
 
 @pytest.mark.parametrize(

@@ -173,6 +173,13 @@ def test_an_edge_index_changed_in_place_is_read_again(view, layout):
     assert_near(ours(x, edge_index), theirs(x.double(), edge_index.long()))
 
 
+def test_a_layer_leaves_its_edge_index_resizable():
+    conv, x, edge_index = gtscale.nn.SAGEConv(6, 5), randn(NODES, 6), random_edges(NODES, NODES, 40).clone()
+    conv(x, edge_index)
+    edge_index.resize_(2, 80).copy_(random_edges(NODES, NODES, 80))
+    assert_near(conv(x, edge_index), conv(x, edge_index.clone()))
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -1,6 +1,5 @@
 """The base class of the graph convolutions, and the handling of the arguments that they share."""
 
-import zlib
 from typing import Literal
 
 import torch
@@ -59,21 +58,13 @@ def _graph_of(edge_index: Tensor, sizes: tuple[int, int]) -> Graph:
     if edge_index.is_inference():  # It has no version counter.
         return Graph.from_edge_index(edge_index, sizes)
     with torch.inference_mode(False), torch._C._DisableFuncTorch():  # The graph outlives the caller's modes.
-        if edge_index not in _graphs or _graphs[edge_index][1] != _stamp(edge_index, sizes):
-            _graphs[edge_index] = Graph.from_edge_index(edge_index, sizes), _stamp(edge_index, sizes)
-    return _graphs[edge_index][0]
-
-
-def _stamp(edge_index: Tensor, sizes: tuple[int, int]) -> tuple[object, ...]:
-    """Return what changes when `edge_index` does. torch's version counter misses writes through NumPy or `.data`.
-
-    So ids on the host are read too. Reading those on a GPU would make every call wait for it.
-    """
-    checksum = None
-    if edge_index.is_cpu:
-        ids = edge_index.as_subclass(Tensor).numpy()
-        checksum = zlib.crc32(ids.ravel("K").data)  # This does not copy the transpose of a list of pairs.
-    return edge_index._version, edge_index.data_ptr(), edge_index.stride(), sizes, checksum
+        stamp = edge_index._version, sizes
+        graph, known, ids = _graphs.get(edge_index, (None, None, None))
+        if graph is None or known != stamp or (ids is not None and not torch.equal(ids, edge_index)):
+            graph = Graph.from_edge_index(edge_index, sizes)
+            # The version misses writes through NumPy or `.data`. Comparing ids on a GPU would make every call wait.
+            _graphs[edge_index] = graph, stamp, edge_index.as_subclass(Tensor).clone() if edge_index.is_cpu else None
+    return graph
 
 
 def pair(channels: int | tuple[int, int]) -> tuple[int, int]:

@@ -60,6 +60,8 @@ class GATConv(Conv, DropoutModule):
         kernel: Kernel = "fused",
     ) -> None:
         super().__init__()
+        if getattr(negative_slope, "requires_grad", False):
+            raise ValueError("negative_slope cannot be learned: pass a number")
         if isinstance(fill_value, str) and fill_value not in ("mean", "add", "sum"):
             raise ValueError(f"fill_value must be a number, a tensor, 'mean' or 'add', not {fill_value!r}")
         self.in_channels, self.out_channels, self.heads, self.edge_dim = in_channels, out_channels, heads, edge_dim
