@@ -7,9 +7,9 @@ from typing import Literal
 from gtscale import data
 from gtscale.agp.cluster.schema import Precision
 from gtscale.config import Config, ParallelConfig
+from gtscale.config.schema import MAX_HIDDEN
 from gtscale.data import Dataset, GraphSize
 from gtscale.data.datasets.catalog import named_set
-from gtscale.config.schema import MAX_HIDDEN
 from gtscale.errors import UserError
 from gtscale.registry.layers import LAYERS, Layer
 

@@ -27,7 +27,7 @@ def check_nodes(nodes: int, where: str) -> None:
     check_memory(
         nodes * _BYTES_PER_NODE,
         f"Preparing the {nodes:,} nodes of {where}",
-        "Allow more memory, use a smaller graph, or, if the node numbers have gaps, give the edges as a table (data.edges).",
+        "Allow more memory, use a smaller graph, or, if the node numbers have gaps, give the edges as data.edges.",
     )
 
 
