@@ -9,7 +9,8 @@ damage to each stored file, and signals under torchrun. Its full disks need root
 The second form runs a longer job through the launch scripts, with stalls and cut links too. It needs root, for the
 network namespaces that every job runs in and for the small disk.
 
-Results are kept in --out. So the first form goes on where it was stopped, and the cases may be run a few at a time.
+Results are kept in --out. So the first form goes on where it was stopped and repeats only the faults that failed, and
+the cases may be run a few at a time.
 """
 
 import json

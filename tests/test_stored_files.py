@@ -95,6 +95,12 @@ def test_every_command_refuses_a_flipped_bit_in_any_stored_array(trained, refuse
         flip(path)
 
 
+@pytest.mark.parametrize(("old", "new"), [('"labels"', '"lacels"'), ('"labels": [', '"labels": [1')])
+def test_damage_to_the_checksums_themselves_is_named(trained, refuse, old, new):
+    edit(next(Path("store").glob("*/checksums.json")), old, new)
+    assert "checksums.json" in refuse("gtscale predict run")
+
+
 def test_a_changed_manifest_is_not_believed(trained, succeed):
     succeed("gtscale predict run --out before.csv")
     edit(next(Path("store").glob("*/store.json")), '"x"', '"w"')

@@ -71,7 +71,7 @@ def run(limit: int, only: str, out: Path) -> str | None:
         faults = list(islice((fault for fault in _mixed(jobs) if re.search(only, fault.name)), limit))
         print(f"Injecting {len(faults):,} faults. Each is logged in {log}.")
         for fault in faults:
-            if fault.name not in rows:
+            if fault.name not in rows or rows[fault.name]["wrong"]:
                 rows[fault.name] = _row(fault)
                 with log.open("a") as file:
                     print(json.dumps(rows[fault.name]), file=file)

@@ -24,15 +24,17 @@ def report(
     from gtscale.report.results import read_run
     from gtscale.runs.folder import altered_files
 
-    found = [read_run(folder) for folder in {folder.resolve(): folder for folder in runs}.values()]
+    found = []
+    for folder in {folder.resolve(): folder for folder in runs}.values():
+        for warning in altered_files(folder):  # It comes first, since it may explain why the run cannot be read.
+            typer.echo(f"warning: {warning}", err=True)
+        found.append(read_run(folder))
     out = out or (runs[0] if len(found) == 1 else Path()) / "report.html"
     in_a_run = any(out.resolve().is_relative_to(folder.resolve()) for folder in runs)
     if in_a_run and out.suffix in _RUN_FILES and out.exists():
         raise UserError(f"{out} belongs to the run. Choose another file with --out FILE.")
     for run in found:
         refuse_to_replace(out, filter(Path.is_file, input_paths(run.config)))
-        for warning in altered_files(run.folder):
-            typer.echo(f"warning: {warning}", err=True)
     text = page.render(found)
     with (
         explain_os_errors("write", "Choose another file with --out FILE.", out),

@@ -13,7 +13,7 @@ from pathlib import Path
 from gtscale.config import Config, dump_config
 from gtscale.config.identity import left_out_of_hash
 from gtscale.config.roles import Role, keys_with
-from gtscale.errors import UserError
+from gtscale.errors import UserError, explain_os_errors
 from gtscale.files import atomic_write, fsync, locked
 from gtscale.runs.checkpoint import (
     Checkpoint,
@@ -42,6 +42,7 @@ def default_folder(config: Config, name: str) -> Path:
     return Path("runs") / f"{re.sub(r'[^A-Za-z0-9_-]+', '-', name)}-{digest}"
 
 
+@explain_os_errors("read", "Check its permissions.")
 def altered_files(run: Path) -> list[str]:
     """Return a warning for each text file of the run in the folder `run` that is not as its job wrote it."""
     if (content := newest_whole(run)) is None:

@@ -48,6 +48,7 @@ def fetch(entry: NamedSet, folder: Path, archive: Path | None, config: DataConfi
 
     if archive is None and not config.download:
         raise ask_for_files("data.download is false")
+    is_alone = True
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with locked(folder / ".lock", "run `gtscale prepare` before a job, or each rank downloads a copy") as is_alone:
@@ -63,7 +64,8 @@ def fetch(entry: NamedSet, folder: Path, archive: Path | None, config: DataConfi
                     _unpack(folder / file, folder, is_alone)
                     (folder / file).unlink(missing_ok=True)
     except (OSError, HTTPError) as error:
-        raise ask_for_files(f"fetching it failed ({_first_cause(error)})") from None
+        if is_alone or not done():  # Otherwise another process has finished first, and removed the archive.
+            raise ask_for_files(f"fetching it failed ({_first_cause(error)})") from None
 
 
 def _download(url: str, path: Path, timeout: float, is_alone: bool) -> None:

@@ -58,6 +58,8 @@ class Checksums:
         with _naming_damage(folder / _FILE):
             stored = json.loads((folder / _FILE).read_bytes())
             self._sums = {name: np.array(sums, np.int64, ndmin=1) for name, sums in stored.items()}
+            if absent := [name for name in stored if not (folder / f"{name}.npy").exists()]:
+                raise ValueError(f"it lists the array {absent[0]!r}, which the store lacks")
         self._unchecked = {name: np.ones(len(sums), bool) for name, sums in self._sums.items()}
 
     def check_store(self, features: bool) -> None:
@@ -94,7 +96,7 @@ class Checksums:
             for block in blocks[unchecked[blocks]].tolist():
                 start = file.seek(block * BLOCK_BYTES)
                 if zlib.crc32(file.read(BLOCK_BYTES)) != sums[block]:
-                    raise ValueError(f"the block at byte {start:,} does not match its checksum")
+                    raise ValueError(f"the block at byte {start:,} does not match its checksum in {_FILE}")
                 unchecked[block] = False
 
 

@@ -294,10 +294,11 @@ def test_a_part_of_a_longer_file_that_the_server_has_replaced_is_dropped(site):
     assert (site.keys["root"] / "tolokers" / served.name).read_bytes() == served.read_bytes()
 
 
-def test_without_locks_two_processes_download_at_once(site, tmp_path, monkeypatch):
-    def flock(*_):
-        raise OSError(errno.ENOSYS, "Function not implemented")
+def flock(*_):
+    raise OSError(errno.ENOSYS, "Function not implemented")
 
+
+def test_without_locks_two_processes_download_at_once(site, tmp_path, monkeypatch):
     def transfer_together(*arguments, real=download._transfer):
         both_began.wait(60)
         real(*arguments)
@@ -313,3 +314,16 @@ def test_without_locks_two_processes_download_at_once(site, tmp_path, monkeypatc
         found = list(pool.map(locate, [config] * 2))
     assert [origin.path.read_bytes() for origin in found] == [served.read_bytes()] * 2
     assert {path.name for path in found[0].path.parent.iterdir()} == {".lock", "tolokers.npz"}
+
+
+def test_without_locks_another_process_may_unpack_and_remove_the_archive_first(site, tmp_path, monkeypatch):
+    def unpack_second(archive, *others, real=download._unpack):
+        real(archive, *others)
+        archive.unlink()
+        real(archive, *others)
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr(download, "_unpack", unpack_second)
+    write_zip(site.folder / "arxiv.zip", write_ogb(tmp_path).folder, inside="arxiv")
+    with pytest.warns(UserWarning, match="has no locks"):
+        assert dataset(name="ogbn-arxiv", **site.keys).num_nodes == 60
