@@ -24,6 +24,7 @@ def entrant(strategy, seconds, **settings):
     """A candidate for a race, whose step is predicted to take `seconds`."""
     parallel = ParallelConfig(strategy=strategy, **settings)
     predicted = {"step_seconds": seconds, "peak_memory_bytes": 1, "overrides": Plan(2, parallel).overrides}
+    predicted["memory_bytes"] = {"activations": 1}
     planned = parallel.model_dump(include={"strategy", "partition", "send_inputs", "recompute"})
     return Entrant(settings=planned, predicted=predicted, capacity=1e15)
 

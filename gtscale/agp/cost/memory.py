@@ -15,8 +15,8 @@ from gtscale.agp.trace.schema import Sizes
 from gtscale.agp.workload import Workload
 
 # A plan may use this share. The rest is for the CUDA context, NCCL's buffers and fragments, or for Python and torch.
-TRAINED_WEIGHT_BYTES = 16.0  # the weight, its gradient and Adam's two moments
 USABLE_MEMORY = 0.9
+TRAINED_WEIGHT_BYTES = 16.0  # the weight, its gradient and Adam's two moments
 # On a CPU this is the code and work space of the libraries that a step runs, and on a GPU cuBLAS's work space.
 RUNTIME_BYTES = {"cpu": 45e6, "cuda": 20e6}
 KEPT_BUFFERS = {"cpu": 0.07, "cuda": 0}  # The CPU's allocator keeps up to a tenth more than the tensors' peak.
