@@ -298,7 +298,7 @@ def flock(*_):
     raise OSError(errno.ENOSYS, "Function not implemented")
 
 
-def test_without_locks_two_processes_download_at_once(site, tmp_path, monkeypatch):
+def test_without_locks_two_processes_download_at_once(site, monkeypatch):
     def transfer_together(*arguments, real=download._transfer):
         both_began.wait(60)
         real(*arguments)
@@ -309,7 +309,7 @@ def test_without_locks_two_processes_download_at_once(site, tmp_path, monkeypatc
     monkeypatch.setattr(download, "_transfer", transfer_together)
     site.folder.mkdir(exist_ok=True)
     served = write_npz(site.folder / "tolokers.npz", edges=[[0, 1]])
-    config = DataConfig(name="tolokers", root=tmp_path / "root", mirror=site.url)
+    config = DataConfig(name="tolokers", **site.keys)
     with pytest.warns(UserWarning, match="has no locks"), ThreadPoolExecutor(2) as pool:
         found = list(pool.map(locate, [config] * 2))
     assert [origin.path.read_bytes() for origin in found] == [served.read_bytes()] * 2

@@ -38,7 +38,7 @@ def test_a_store_of_the_first_release_has_one_node_set_and_one_edge_set():
 
 def test_a_new_store_keeps_every_key_that_the_first_release_reads(graph):
     new, released = (json.loads((at / "store.json").read_text()) for at in (dataset(**graph).folder, RELEASED_STORE))
-    assert new.keys() - released.keys() == {"node_sets", "edge_sets", "sets_version", "checksum"}
+    assert new.keys() - released.keys() == {"node_sets", "edge_sets", "sets_version", "weight_map", "checksum"}
     assert new.keys() >= released.keys() and new["report"].keys() == released["report"].keys()
     assert (new["format"], new["arrays"]) == (released["format"], released["arrays"])
 
