@@ -4,7 +4,9 @@ The search is native code (csrc/cpu/clusters.h). Its result depends on the graph
 number of threads or the number of ranks.
 """
 
-from multiprocessing.pool import ThreadPool
+from collections.abc import Callable
+from concurrent.futures import Future
+from threading import Thread
 from typing import NamedTuple
 
 import numpy as np
@@ -39,10 +41,24 @@ def find_clusters(offsets: NDArray[np.int64], sources: NDArray[np.int32]) -> Clu
     alternative = "set parallel.partition=balanced"
     native = load_native("_gtscale_clusters", "VERSION", VERSION, what="search for clusters", alternative=alternative)
     order, community = np.empty(nodes, np.int32), np.empty(nodes, np.int32)
-    with ThreadPool(1) as pool:  # The main thread stays in Python, where it obeys Ctrl-C.
-        pool.apply(native.find_order, (offsets, sources, order, community))
+    _interruptibly(lambda: native.find_order(offsets, sources, order, community))
     starts = np.flatnonzero(np.diff(community[order], prepend=-1))
     return Clusters(order, _joined(np.append(starts, nodes), native.MOST_NODES))
+
+
+def _interruptibly(work: Callable[[], None]) -> None:
+    """Do native `work` on another thread, so that this one stays in Python, where it obeys Ctrl-C."""
+    # An executor would wait for the work at exit, and a `ThreadPool` fails where /dev/shm is full or absent.
+    ended: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            ended.set_result(work())
+        except Exception as error:
+            ended.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    ended.result()
 
 
 def _joined(bounds: NDArray[np.int64], most_nodes: int) -> NDArray[np.int64]:
