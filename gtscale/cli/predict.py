@@ -19,18 +19,12 @@ def predict(
     ] = False,
 ) -> None:
     """Write every node's prediction from a run's best weights: in this process, or under torchrun."""
-    from gtscale.config import load_config
     from gtscale.inference import predict
-    from gtscale.inference.overrides import as_trained
     from gtscale.runtime.job import join
-    from gtscale.train.console import Console
 
     out = out or run / "predictions.csv"
     config = predict.load_run(run, out, overrides or ())
     with join(config) as job:
-        config, warnings = as_trained(config, load_config(run / "config.yaml"), job)
-        for warning in warnings:
-            Console(job.is_main).warn(warning)
         rows = predict.predict(config, job, run, out, embeddings)
         if job.is_main:
             typer.echo(f"wrote {rows:,} predictions to {out}")

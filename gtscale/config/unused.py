@@ -4,12 +4,12 @@ A key counts as set if it leaves its default, since a run's config.yaml spells o
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel
 
-from gtscale.config.schema import Config
+from gtscale.config.schema import Config, ModelConfig
 from gtscale.registry.layers import LAYERS
 
 # For each dotted key, why it has no effect: a clause that follows "because".
@@ -33,28 +33,35 @@ def because(reason: str, section: str, keys: str) -> Reasons:
     return {f"{section}.{key}": reason for key in keys.split()}
 
 
-def warnings_about(reasons: Reasons, values: Mapping[str, Any]) -> list[str]:
-    """Return one warning for each reason that applies to any key of `values`."""
+def warnings_about(reasons: Reasons, given: Iterable[str]) -> list[str]:
+    """Return one warning for each reason that applies to any of the `given` keys."""
     keys = defaultdict(list)
-    for key in filter(reasons.__contains__, values):
+    for key in filter(reasons.__contains__, given):
         keys[reasons[key]].append(key)
     return [f"{', '.join(x)} {'has' if len(x) == 1 else 'have'} no effect, because {why}" for why, x in keys.items()]
 
 
-def unused_in_any_launch(config: Config) -> Reasons:
-    """Return the keys outside `data` that other keys leave without effect, whatever the graph and the ranks."""
-    model, train, parallel, layer = config.model, config.train, config.parallel, LAYERS[config.model.conv]
-    found: Reasons = {}
-    if layer.attention is None:
-        found |= because(f"{model.conv} has no attention", "model", "kernel heads attention_dropout")
-    elif layer.attention == "single-head":
-        found |= because(f"{model.conv} has one head", "model", "heads")
-    if layer.attention is not None and not layer.drops_attention:
-        found |= because(f"{model.conv} drops no attention weights", "model", "attention_dropout")
+def unused_model_keys(model: ModelConfig) -> Reasons:
+    """Return the keys that do not reach the model which `model` describes."""
     if model.class_ is not None:
         built_in = "conv kernel block layers hidden heads dropout attention_dropout"
-        found |= because("model.class takes only model.args", "model", built_in)
-    elif not layer.projects_on_arrival or model.kernel == "unfused":
+        return because("model.class takes only model.args", "model", built_in)
+    layer = LAYERS[model.conv]
+    if layer.attention is None:
+        return because(f"{model.conv} has no attention", "model", "kernel heads attention_dropout")
+    found: Reasons = {}
+    if layer.attention == "single-head":
+        found |= because(f"{model.conv} has one head", "model", "heads")
+    if not layer.drops_attention:
+        found |= because(f"{model.conv} drops no attention weights", "model", "attention_dropout")
+    return found
+
+
+def unused_in_any_launch(config: Config) -> Reasons:
+    """Return the keys outside `data` that other keys leave without effect, whatever the graph and the ranks."""
+    model, train, parallel = config.model, config.train, config.parallel
+    found = unused_model_keys(model)
+    if model.class_ is None and (not LAYERS[model.conv].projects_on_arrival or model.kernel == "unfused"):
         found |= because("only a fused transformer projects on arrival", "parallel", "send_inputs")
     if parallel.strategy == "gp-2d" and parallel.head_groups is None:
         found.pop("model.heads", None)  # It shapes the grid.

@@ -26,7 +26,7 @@ def unused_data_keys(config: DataConfig, dataset: Dataset) -> list[str]:
     if dataset.report.features_from.startswith("given"):
         found |= because("the nodes have features", "data", "featureless")
     has_no_label_column = config.edges is not None and not (config.nodes and config.nodes.label)
-    if config.synthetic is not None or config.labels == "random" or has_no_label_column:
+    if config.synthetic is not None or has_no_label_column:
         found |= because("no labels are read", "data", "unlabelled")
     if config.synthetic is not None and dataset.task == "binary" and config.synthetic.classes != 2:
         found |= because("the task is binary", "data.synthetic", "classes")

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from gtscale.config import Config, load_config
 from gtscale.config.fields import schema_fields
 from gtscale.config.roles import Role, keys_with
-from gtscale.config.unused import unused_in_any_launch
 from gtscale.data.inputs import input_paths
 from gtscale.data.loading import EARLIER_READING, load_as_trained
-from gtscale.data.store.dataset import Dataset
 from gtscale.errors import UserError
 from gtscale.files import refuse_to_replace
+from gtscale.inference.overrides import check_meaning, unused_overrides
 from gtscale.inference.prediction_table import check_destination, check_rows, write_table
 from gtscale.kernels.cuda.autotuner import untuned
 from gtscale.kernels.precision import tf32_warnings
@@ -27,15 +26,13 @@ from gtscale.pyg.sharded_tensor import unmarked
 from gtscale.runs.checkpoint import read_best
 from gtscale.runtime.job import Job
 from gtscale.runtime.torchrun import world_size
-from gtscale.train.consistency import Description, as_override, describe, differences
+from gtscale.train.consistency import as_override, describe
 from gtscale.train.console import Console
 from gtscale.train.planning import plan_job
 from gtscale.train.tasks.base import Task, named_columns
 from gtscale.train.trainer import Trainer
 
 _CHUNK_VALUES = 2**23
-_HARMLESS_KEYS = "model.kernel", "model.dropout", "model.attention_dropout"
-_DOUBTFUL_KEYS = "model.class", "model.args", "train.precision"  # A module or a file may only have moved.
 
 
 def load_run(run: Path, out: Path, overrides: Sequence[str] = ()) -> Config:
@@ -44,35 +41,44 @@ def load_run(run: Path, out: Path, overrides: Sequence[str] = ()) -> Config:
         if not (run / name).is_file():
             raise UserError(f"{run} has no {name}. Give the folder of a run that has been evaluated at least once.")
     check_destination(out)
+    config = _for_this_launch(run, overrides)
+    refuse_to_replace(out, [*input_paths(load_config(run / "config.yaml")), *input_paths(config)])
+    return config
+
+
+def _for_this_launch(run: Path, overrides: Sequence[str] = ()) -> Config:
     trained, fields = load_config(run / "config.yaml"), schema_fields(Config)
     changes = [f"{key}={as_override(fields[key].default)}" for key in sorted(keys_with(Config, Role.TRAINING_ONLY))]
     if world_size() == 1 or trained.parallel.strategy == "single":
         changes.append(f"parallel.strategy={'single' if world_size() == 1 else 'auto'}")
     if trained.train.device == "cuda":
         changes.append("train.device=auto")
-    config = load_config(run / "config.yaml", [*changes, *overrides])
-    refuse_to_replace(out, [*input_paths(trained), *input_paths(config)])
-    return config
+    return load_config(run / "config.yaml", [*changes, *overrides])
 
 
 def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = False) -> int:
     """Write every node's prediction to `out`, and return the number of rows. Every rank must call it."""
-    weights, trained = read_best(run / "best.safetensors")
-    fingerprint = trained["graph"]
-    dataset = load_as_trained(config.data, fingerprint)
+    weights, stored = read_best(run / "best.safetensors")
+    own, console = _for_this_launch(run), Console(job.is_main)
+    # A regression's outputs are scaled by the labels of the training nodes, so the run's split stays.
+    data = config.data.model_copy(update={"split": own.data.split, "fractions": own.data.fractions})
+    dataset = load_as_trained(data, stored["graph"])
     if EARLIER_READING in dataset.warnings:
-        Console(job.is_main).warn(EARLIER_READING)
-    if fingerprint != dataset.fingerprint:
+        console.warn(EARLIER_READING)
+    if stored["graph"] != dataset.fingerprint:
         raise UserError(
             f"The graph {dataset.name} has changed since {run} was trained: its edges, features, ids "
             "or labels differ. Point the run at the original files (data.KEY=PATH), leave out any override of how "
             "they are read, or train again."
         )
-    _check_config(run / "config.yaml", dataset, trained, Console(job.is_main))
+    trained = describe(own, dataset) | stored  # The weights of version 0.1.0 may name nothing but their graph.
+    asked = describe(config, dataset) | {"train.precision": own.train.precision}  # An override of it is meant.
+    for warning in check_meaning(asked, trained, config, run) + unused_overrides(config, own, job):
+        console.warn(warning)
     if config.parallel.strategy == "auto":
         config = plan_job(config, dataset, job).config
     for warning in tf32_warnings(job.device, config.train.precision):
-        Console(job.is_main).warn(warning)
+        console.warn(warning)
     check_rows(out, dataset.num_nodes)
     trainer = Trainer(config, dataset, job)
     try:
@@ -97,20 +103,6 @@ def predict(config: Config, job: Job, run: Path, out: Path, embeddings: bool = F
     else:
         deque(chunks, maxlen=0)  # This rank only takes part in the gathers.
     return dataset.num_nodes
-
-
-def _check_config(path: Path, dataset: Dataset, trained: Description, console: Console) -> None:
-    """Refuse a run's config.yaml if an edit or damage has made it give the weights another meaning."""
-    config = load_config(path)
-    changed = differences(describe(config, dataset), trained)
-    fixed = {"data.task", *(key for key in changed if key.startswith("model."))}
-    fixed -= {*_HARMLESS_KEYS, *_DOUBTFUL_KEYS, *unused_in_any_launch(config)}
-    if dataset.task == "regression":  # The outputs are scaled by the training labels.
-        fixed.add("split")
-    if found := [text for key, text in changed.items() if key in fixed]:
-        raise UserError(f"This is not the job that was trained: {'; '.join(found)}. Undo the change to {path}.")
-    if found := [text for key, text in changed.items() if key in _DOUBTFUL_KEYS]:
-        console.warn(f"{path} has changed since training, so the predictions may differ: {'; '.join(found)}")
 
 
 def _columns(task: Task, start: int, outputs: Tensor, embeddings: Tensor | None = None) -> dict[str, Any]:

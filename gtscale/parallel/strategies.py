@@ -80,7 +80,7 @@ def shard(
         The `Shard` to pass to operators and layers in place of the graph, with the rows `x[part.nodes]`.
 
     Raises:
-        ValueError: On every rank, if the ranks' graphs or options differ. Only `device` may.
+        ValueError: On every rank, if the ranks' graphs or options differ. Only `device` and the edges' order may.
 
     Example:
         >>> import torch, gtscale
@@ -98,12 +98,10 @@ def shard(
         group = dist.group.WORLD
     device = graph.device if device is None else torch.device(device)
     collectives = connect(group, device)
-    csr = graph.csr.to("cpu")
-    host = HostGraph(csr.offsets.numpy(), csr.indices.numpy(), None if csr.edge_ids is None else csr.edge_ids.numpy())
     how = partition if isinstance(partition, str) else torch.as_tensor(partition).cpu().numpy()
     given: dict[str, object] = {
         "the number of nodes": graph.num_nodes,
-        "the edges or their order": host,
+        "the edges": graph.csr,
         "strategy": strategy,
         "heads": heads,
         "partition": how if isinstance(how, str) else how.astype(np.int64),
@@ -118,6 +116,8 @@ def shard(
     own_choice = choose_head_groups(strategy, collectives.size, heads, head_groups, local_world_size())
     choices = collectives.concatenate(torch.tensor([own_choice], device=device), [1] * collectives.size)
     layout = Layout(strategy, math.gcd(*choices.tolist()), send_inputs, wire)
+    csr = graph.csr.to("cpu")
+    host = HostGraph(csr.offsets.numpy(), csr.indices.numpy(), None if csr.edge_ids is None else csr.edge_ids.numpy())
     nodes = partition_nodes(host.offsets, host.sources, collectives.size, how, layout.head_groups)
     # Hosts may have different versions of SciPy or METIS.
     require_same(collectives, device, {"the partition that it found": (nodes.bounds, nodes.order)})

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from gtscale.config import Config
 from gtscale.models.graph_model import GraphModel
 from gtscale.runtime.watchdog.causes import name_ranks
 from gtscale.train.trainer import Trainer
@@ -51,10 +52,14 @@ def explain_non_finite(trainer: Trainer, epoch: int, norms: Sequence[float]) -> 
         return f"{start} It came from {name_ranks(ranks)} and did not recur in a second try. Check the hardware."
     first = min(filter(None, findings))
     ranks = [rank for rank, finding in enumerate(findings) if finding == first]
+    return f"{start} It began on {name_ranks(ranks)}, in {first[1]}. {advice_on_diverging(trainer.config)}"
+
+
+def advice_on_diverging(config: Config) -> str:
     other = "scale the features (data.standardize=true)"
-    if trainer.config.data.standardize:
+    if config.data.standardize:
         other = "set data.standardize=false if the model needs features that are never negative"
-    return f"{start} It began on {name_ranks(ranks)}, in {first[1]}. Lower train.lr, or {other}, in a new run."
+    return f"Lower train.lr, or {other}, in a new run."
 
 
 def _first_non_finite(trainer: Trainer, epoch: int) -> tuple[int, str] | None:

@@ -20,15 +20,13 @@ from gtscale.runtime.signals import Stopped
 from gtscale.train.batches import Batch, BatchSource
 from gtscale.train.callbacks import Callback
 from gtscale.train.console import Console
-from gtscale.train.gradient_checks import OutlierDetector, explain_non_finite
+from gtscale.train.gradient_checks import OutlierDetector, advice_on_diverging, explain_non_finite
 from gtscale.train.launch_monitor import LaunchMonitor
 from gtscale.train.race import Race
 from gtscale.train.rebalance import Balancer
 from gtscale.train.resume import record_tuning
 from gtscale.train.timing import StepCosts, mean_costs, timed
 from gtscale.train.trainer import NotFinite, Step, Trainer
-
-_ON_DIVERGING = "Lower train.lr, or scale the features (data.standardize=true), in a new run."
 
 
 class TrainingLoop:
@@ -161,7 +159,8 @@ class TrainingLoop:
         if not math.isfinite(step.grad_norm.item()):
             raise UserError(explain_non_finite(self.trainer, epoch, costs.extras[0]))
         if not math.isfinite(step.loss.item()):
-            raise UserError(f"The loss is not finite in epoch {epoch}, so that epoch is not saved. {_ON_DIVERGING}")
+            advice = advice_on_diverging(self.trainer.config)
+            raise UserError(f"The loss is not finite in epoch {epoch}, so that epoch is not saved. {advice}")
         self.trainer.batch = None  # The batch need not fit beside an evaluation or a new shard.
         return step, costs
 
@@ -172,7 +171,8 @@ class TrainingLoop:
             scores = self.trainer.evaluate()
         except NotFinite as error:
             best = f"The best weights remain those of epoch {state.best.epoch}. " if state.best.epoch else ""
-            raise UserError(f"{error} So epoch {record.epoch} has no score. {best}{_ON_DIVERGING}") from None
+            advice = advice_on_diverging(self.trainer.config)
+            raise UserError(f"{error} So epoch {record.epoch} has no score. {best}{advice}") from None
         record.val, record.test, state.evaluated = scores["val"], scores["test"], record.epoch
         if state.best.is_beaten_by(record.val, self.trainer.task.higher_is_better):
             state.best = Best(epoch=record.epoch, val=record.val, test=record.test)

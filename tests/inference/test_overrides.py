@@ -1,9 +1,12 @@
-"""No override of `gtscale predict` gives a trained model another meaning."""
+"""No override of `gtscale predict` gives a trained model another meaning without a message."""
 
+import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from tests.commands import QUICK, TINY
@@ -37,11 +40,12 @@ def predicts_the_same(command, overrides):
 def test_another_model_is_refused(command):
     assert command(f"{TRAIN} model.hidden=16 model.heads=2").status == 0
     for override, message in {
-        "model.heads=8": "model.heads is 8, but the run was trained with 2",
-        "model.heads=8 parallel.strategy=gp-2d": "model.heads is 8",
-        "model.conv=gat": "does not fit the model",
-        "model.block=plain": "does not fit the model",
-        "model.layers=2": "does not fit the model",
+        "model.heads=8": "model.heads is 8, not 2. Undo the change to run/config.yaml, or leave out the override.",
+        "model.heads=8 parallel.strategy=gp-2d": "model.heads is 8, not 2",
+        "model.conv=gat": "model.conv is gat, not transformer",
+        "model.block=plain": "model.block is plain, not residual",
+        "model.layers=2": "model.layers is 2, not 3",
+        f"model.class={__name__}:Scaled": "does not fit the model",
         "data.task=regression": "has changed since",
         "data.standardize=true": "has changed since",
         "data.undirected=true": "has changed since",
@@ -65,13 +69,24 @@ def test_what_only_training_reads_changes_nothing_and_is_named(command, override
     assert named(predicts_the_same(command, overrides)) == keys_of(overrides)
 
 
-def test_a_users_class_keeps_its_arguments_but_it_and_its_files_may_move(command):
+def test_a_users_class_takes_what_it_is_given_with_a_warning(command):
     Path("shift.txt").write_text("2")
     assert command(f"{TRAIN} model.class={__name__}:Scaled model.args.shift_file=shift.txt").status == 0
-    assert named(predicts_the_same(command, "model.args.factor=5 train.seed=1")) == ["model.args", "train.seed"]
-    assert "Renamed computes the same" in predicts_the_same(command, f"model.class={__name__}:Renamed")
+    assert "may differ" in predicts_the_same(command, f"model.class={__name__}:Renamed")
+    assert named(predicts_the_same(command, "model.hidden=24")) == ["model.hidden"]
 
     Path("shift.txt").rename("moved.txt")
-    ended = command("gtscale predict run model.args.shift_file=moved.txt --out other.csv")
-    assert ended.status == 0 and "model.args.shift_file" in ended.err
-    assert Path("other.csv").read_bytes() == Path("run/predictions.csv").read_bytes()
+    for more, key in {"": "model.args", "model.args.factor=5": "model.args", "train.seed=1": "train.seed"}.items():
+        ended = command(f"gtscale predict run model.args.shift_file=moved.txt {more} --out other.csv")
+        assert ended.status == 0 and "may differ" in ended.err and f"{key} is" in ended.err and not named(ended.err)
+        assert (Path("other.csv").read_bytes() == Path("run/predictions.csv").read_bytes()) == (not more)
+
+
+def test_weights_of_the_first_release_without_a_checkpoint_keep_their_heads(command):
+    assert command(f"{TRAIN} model.hidden=16 model.heads=2").status == 0
+    with safe_open("run/best.safetensors", "pt") as file:
+        about = {key: file.metadata()[key] for key in ("format_version", "epoch", "graph")}
+    save_file({key: x.clone() for key, x in load_file("run/best.safetensors").items()}, "run/best.safetensors", about)
+    shutil.rmtree("run/checkpoints")
+    assert predicts_the_same(command, "train.precision=fp32") == ""
+    assert "model.heads is 8, not 2" in command("gtscale predict run model.heads=8").err

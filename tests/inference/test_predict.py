@@ -161,7 +161,7 @@ def test_mistakes_are_named(train_run, tmp_path):
     refused("has no config.yaml", run=tmp_path)
     refused(r"a \.csv, \.parquet or \.xlsx file", out=tmp_path / "out.ods")
     refused("not a writable folder", out=tmp_path / "nodes.csv" / "out.csv")
-    refused("does not fit the model: size mismatch", "model.hidden=4")
+    refused("model.hidden is 4, not 8", "model.hidden=4")
 
     edges = (tmp_path / "edges.csv").read_text()
     (tmp_path / "edges.csv").write_text(edges + "user1,user2\n")

@@ -187,10 +187,9 @@ def refusals(options_of_last_rank):
 @pytest.mark.parametrize(
     ("edges", "nodes", "named"),
     [
-        (torch.stack([EDGES[0].roll(1), EDGES[1]]), NODES, "the edges or their order"),  # All degrees are the same.
-        (EDGES[:, 1:], NODES, "the edges or their order"),
-        (EDGES.flip(1), NODES, "the edges or their order"),
-        (EDGES, NODES + 1, "the number of nodes, the edges or their order"),
+        (torch.stack([EDGES[0].roll(1), EDGES[1]]), NODES, "the edges"),  # All degrees are the same.
+        (EDGES[:, 1:], NODES, "the edges"),
+        (EDGES, NODES + 1, "the number of nodes"),
     ],
 )
 def test_every_rank_refuses_when_one_has_another_graph(edges, nodes, named):
@@ -212,6 +211,26 @@ def test_every_rank_refuses_when_one_has_another_graph(edges, nodes, named):
 )
 def test_every_rank_refuses_when_one_has_another_option(name, value):
     assert refusals({name: value}) == [name] * 3
+
+
+@pytest.mark.parametrize("strategy", ["gp-ag", "gp-a2a", "gp-halo", "gp-2d"])
+def test_each_rank_may_list_the_edges_in_its_own_order(strategy):
+    x, weights = randn(NODES, 2, 3), randn(EDGES.shape[1], 2)
+
+    def step(order, **options):
+        part = gtscale.shard(gtscale.Graph.from_edge_index(EDGES[:, order], NODES), **options)
+        own = x[part.nodes].requires_grad_()
+        out = gtscale.attention(own, own, own, part)
+        out = gtscale.spmm(weights[order][part.edges][:, part.head_slice(2)], out, part)
+        out.square().sum().backward()
+        return part.gather(out), part.gather(own.grad)
+
+    def rank_main(group):
+        order = torch.randperm(EDGES.shape[1], generator=torch.Generator().manual_seed(group.rank()))
+        return step(order, strategy=strategy, heads=2, group=group)
+
+    for found, expected in zip(run_ranks(4, rank_main)[0], step(slice(None)), strict=True):
+        assert_near(found, expected)
 
 
 def test_ranks_may_spell_one_graph_and_partition_differently():

@@ -49,6 +49,12 @@ def test_a_run_that_diverges_in_its_last_epoch_has_no_score_and_no_best(command,
     assert not Path("run/best.safetensors").exists() and not Path("run/summary.json").exists()
 
 
+def test_the_advice_never_names_a_setting_that_is_on_already(command):
+    job = f"{TRAIN} model.hidden=16 train.lr=1e30 train.epochs=1"
+    assert "data.standardize=true" in command(job).err
+    assert "data.standardize=false" in command(f"{job} data.standardize=true output=other").err
+
+
 @pytest.mark.parametrize(("task", "value"), [("binary", "inf"), ("multiclass", "-inf"), ("regression", "nan")])
 def test_one_spoilt_node_leaves_the_earlier_best_and_the_earlier_predictions(command, task, value):
     train = f"{TRAIN} data.task={task} {SPOILT}"
