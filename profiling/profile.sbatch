@@ -21,8 +21,8 @@ cpus=${SLURM_CPUS_PER_TASK:-1}
 ranks=${RANKS:-gpu}
 [[ $ranks != gpu || ${SLURM_GPUS_ON_NODE:-0} != 0 ]] || ranks=1
 
-# A fault of a node's driver, GPUs or installation shows here, after the node's number.
-srun --cpus-per-task="$cpus" --label "$python" -m gtscale doctor
+# A fault of a node's driver, GPUs or installation shows here, after the node's number. It may be in an unused part.
+srun --cpus-per-task="$cpus" --label "$python" -m gtscale doctor || echo "warning: gtscale doctor failed; see above" >&2
 
 share=${ranks/gpu/${SLURM_GPUS_PER_NODE:-${SLURM_GPUS_ON_NODE:-}}}
 share=${share##*:} # A request may name the kind of GPU, as in a100:4.

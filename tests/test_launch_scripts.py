@@ -123,9 +123,16 @@ def test_gpus_are_counted_inside_the_step(tmp_path, path, variables, ranks, thre
 
 
 @each_script
-def test_nothing_runs_after_a_failed_doctor(tmp_path, path):
-    assert submit(tmp_path, (ROOT / path).read_text(), FAILS="doctor").wait(30) == 3
-    assert (tmp_path / "calls").read_text().split() == ["doctor"]
+def test_doctor_runs_first_and_its_failure_is_a_warning(tmp_path, capfd, path):
+    assert submit(tmp_path, (ROOT / path).read_text(), FAILS="doctor").wait(30) == 0
+    first, *_, last = (tmp_path / "calls").read_text().split()
+    assert (first, last) == ("doctor", "srun")
+    assert "warning: gtscale doctor failed" in capfd.readouterr().err
+
+
+def test_no_rank_starts_after_preparing_has_failed(tmp_path):
+    assert submit(tmp_path, (ROOT / "launch/train.sbatch").read_text(), FAILS="prepare").wait(30) == 3
+    assert (tmp_path / "calls").read_text().split() == ["doctor", "prepare"]
 
 
 @pytest.mark.parametrize(

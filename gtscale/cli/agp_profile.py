@@ -99,7 +99,7 @@ def import_logs(
     if memory_bytes is not None and not 1e9 <= memory_bytes <= 4e12:
         raise UserError(f"--memory must be from 1GB to 4TB, not {memory}. A bare number is in GB, so give the unit.")
     if not append:
-        cluster, notes = nccl_tests.import_logs(logs, collective or (), _compute_from(compute, out), memory_bytes)
+        cluster, notes = nccl_tests.import_logs(logs, collective, _compute_from(compute, out), memory_bytes)
     elif compute is not None:
         raise UserError("--append keeps the profile's compute part. Leave out --compute or --append.")
     elif not out.is_file() or is_data_sheet(out):
@@ -107,7 +107,7 @@ def import_logs(
             f"--append adds to the profile in --out, and {out} is not one. Name one, or leave out --append."
         )
     else:
-        cluster, notes = nccl_tests.append_logs(read_profile(out), logs, collective or (), memory_bytes)
+        cluster, notes = nccl_tests.append_logs(read_profile(out), logs, collective, memory_bytes)
         notes.append(f"The profile as it was is kept in {_back_up(out)}.")
     write_profile(cluster, out)
     for note in notes:

@@ -64,10 +64,11 @@ def log(tmp_path):
         "".join(f"[0]{line}" for line in NEW.splitlines(keepends=True)).replace("  -1", "  -1[0]"),
         "".join(f"[12] {line}" for line in OLD.splitlines(keepends=True)).replace("0e+00 ", "0e+00[12] "),
         NEW.replace("  -1", "  -1[1,0]<stdout>:"),
+        re.sub(r"(#  Rank  0.*\n)(.*\n)", r"\2\1", NEW),
     ],
 )
 def test_logs_of_every_age_and_launcher_read_alike(log, text):
-    cluster, _ = import_logs([log(text)], ["AllGather"])
+    cluster, _ = import_logs([log(text)], "AllGather")
     (curve,) = cluster.curves
     assert (curve.collective, curve.ranks, curve.hosts) == ("all_gather", 2, 2)
     assert (curve.bytes, curve.seconds) == ([1024, 4096], [12.5e-6, 1.2])
@@ -94,7 +95,7 @@ def test_logs_of_every_age_and_launcher_read_alike(log, text):
         (NEW.replace(" 1024 ", f" {'9' * 400} "), "line 8: a transfer cannot have"),
         (NEW.replace("-1    12.50", "-1north:1:1 [0] NCCL INFO Connected\n 12.50"), "line 8: .*NCCL_DEBUG=WARN"),
         (NEW.replace("Rank  1", "Rank  0"), "MPI=1"),
-        (NEW.replace("Rank  1", "Rank  2"), "line 5: rank 2 stands where rank 1 should"),
+        (NEW.replace("Rank  1", "Rank  2"), "line 2: .* lacks the line of rank 1"),
         (NEW.replace("south device  0 [", "south dev"), "line 5: this line of a rank is cut short"),
         (NEW.replace("#  Rank", "#  "), "`# Rank` lines"),
         (NEW.replace("A100-SXM4-40GB", "L40"), "--compute"),
@@ -164,16 +165,18 @@ def test_each_old_log_gets_its_own_name(agp, old_logs, appends):
     assert first_times == {"all_gather": 12.5e-6, "all_to_all": 50e-6}
 
 
-def test_one_name_for_two_like_logs_says_that_they_are_merged(agp, old_logs):
-    status, _, errors = agp("import", *old_logs, "--collective=all_gather")
+@pytest.mark.parametrize("repeats", [1, 3])
+def test_one_name_for_two_like_logs_says_that_they_are_merged(agp, old_logs, repeats):
+    status, _, errors = agp("import", *old_logs, *["--collective=all_gather"] * repeats)
     assert (status, "b.log, line 1: this test is taken for a repeat" in errors) == (0, True)
     assert read_profile(old_logs[-1]).curves[0].seconds[0] == pytest.approx(31.25e-6)
 
 
 def test_names_that_do_not_pair_with_the_logs_are_refused(agp, old_logs):
-    assert "given 3 times for 2 log(s)" in agp("import", *old_logs, *["--collective=all_gather"] * 3)[2]
+    names = ["--collective=all_gather", "--collective=all_reduce", "--collective=alltoall"]
+    assert "given 3 times for 2 log(s)" in agp("import", *old_logs, *names)[2]
     old_logs[1].write_text(NEW)
-    errors = agp("import", *old_logs, "--collective=all_gather", "--collective=all_reduce")[2]
+    errors = agp("import", *old_logs, *names[:2])[2]
     assert "this test is all_gather_perf, but its --collective is all_reduce" in errors
 
 

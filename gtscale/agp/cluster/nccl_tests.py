@@ -28,6 +28,8 @@ _LABEL = re.compile(r"^\s*\d+:\s|\[[^\s\[]+\]<std\w+>:|\[\d+\]")
 _LEAST_MICROSECONDS, _MOST_MICROSECONDS, _MOST_BYTES = 1e-3, 1e12, 2**50  # A row beyond these is damaged.
 _LEAST_MEMORY = 16 * 2**30  # that a GPU of unknown size is taken to have
 
+_Names = str | Sequence[str] | None
+
 
 @dataclass
 class _Run:
@@ -36,6 +38,7 @@ class _Run:
     path: Path
     line: int
     name: str | None = None
+    ranks: set[str] = field(default_factory=set)
     hosts: list[str] = field(default_factory=list)  # of each rank
     devices: list[str] = field(default_factory=list)  # of each rank: its index and bus
     gpus: set[str] = field(default_factory=set)
@@ -49,14 +52,14 @@ class _Run:
 
 
 def import_logs(
-    paths: Sequence[Path], collectives: Sequence[str] = (), compute: Cluster | None = None, memory: int | None = None
+    paths: Sequence[Path], collective: _Names = None, compute: Cluster | None = None, memory: int | None = None
 ) -> tuple[Cluster, list[str]]:
     """Return the profile that the logs give, and notes on what was left out of it or assumed.
 
-    `collectives` names the tests of logs that do not name their own: one name for all logs, or one for each. `compute`
+    `collective` names the tests of logs that do not name their own: one name for all logs, or one for each. `compute`
     supplies the compute part in place of the preset for the logs' GPU, and `memory` the bytes of that GPU.
     """
-    runs, curves, notes = _timings(paths, collectives)
+    runs, curves, notes = _timings(paths, collective)
     gpu, per_host = _gpu(runs), _ranks_per_host(runs)
     compute = _compute(gpu, compute, runs[0].path)
     if not same_card(gpu, compute.hardware.name):
@@ -76,10 +79,10 @@ def import_logs(
 
 
 def append_logs(
-    profile: Cluster, paths: Sequence[Path], collectives: Sequence[str] = (), memory: int | None = None
+    profile: Cluster, paths: Sequence[Path], collective: _Names = None, memory: int | None = None
 ) -> tuple[Cluster, list[str]]:
     """Return `profile` with the logs' timings, and notes on what they replaced. Its compute part and credits stay."""
-    runs, added, notes = _timings(paths, collectives)
+    runs, added, notes = _timings(paths, collective)
     gpu, hardware = _gpu(runs), profile.hardware
     if hardware.device != "cuda" or not same_card(gpu, hardware.name):
         raise UserError(f"The logs name the {gpu}, and the profile is of {hardware.name}. Import them on their own.")
@@ -138,12 +141,12 @@ def _gaps(cluster: Cluster) -> list[str]:
     return notes
 
 
-def _timings(paths: Sequence[Path], collectives: Sequence[str]) -> tuple[list[_Run], list[Curve], list[str]]:
+def _timings(paths: Sequence[Path], collective: _Names) -> tuple[list[_Run], list[Curve], list[str]]:
     """Return the logs' tests that training uses, their curves, and notes on the other tests."""
     samples: dict[tuple[Collective, int, int], dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     used, notes = [], []
     unnamed = Counter[tuple[Collective, int, int]]()
-    for run, name in _named_runs(paths, collectives):
+    for run, name in _named_runs(paths, [collective] if isinstance(collective, str) else collective or []):
         if (kind := _collective(name)) is None:
             notes.append(f"{run.path}, line {run.line}: left out {name}, which training does not use.")
             continue
@@ -176,7 +179,7 @@ def _named_runs(paths: Sequence[Path], collectives: Sequence[str]) -> Iterator[t
     """Yield each test of the logs with its name, which is its own or else the one that was given for its log."""
     if unknown := [name for name in collectives if _collective(name) is None]:
         raise UserError(f"--collective must be one of {', '.join(COLLECTIVES)}, not {unknown[0]!r}.")
-    is_one_each = len(collectives) > 1
+    is_one_each = len(set(collectives)) > 1
     if is_one_each and len(collectives) != len(paths):
         raise UserError(
             f"--collective is given {len(collectives)} times for {len(paths)} log(s). "
@@ -228,14 +231,13 @@ def _read(path: Path) -> list[_Run]:
 
 
 def _add_rank(run: _Run, text: str, line: int) -> None:
-    """Add a rank's host, device and group. A lost line would make the test pass for one on fewer ranks."""
+    """Add a rank's host, device and group."""
     if not (place := _PLACE.match(text)):
         raise run.error("this line of a rank is cut short or damaged. Run the test again.", line)
     rank, group, host, device, gpu = place.groups()
-    if rank == "0" and run.hosts:
-        raise run.error("rank 0 is listed twice. Build nccl-tests with MPI=1 and run it again.", line)
-    if rank != str(len(run.hosts)):
-        raise run.error(f"rank {rank} stands where rank {len(run.hosts)} should. Give the whole log.", line)
+    if rank in run.ranks:
+        raise run.error(f"rank {rank} is listed twice. Build nccl-tests with MPI=1 and run it again.", line)
+    run.ranks.add(rank)
     run.hosts.append(host)
     run.devices.append(device)
     run.gpus.add(gpu)
@@ -268,6 +270,8 @@ def _check(run: _Run) -> None:
     if len(run.hosts) < 2:
         found = "ran on one GPU" if run.hosts else "lacks the `# Rank` lines that give its GPUs"
         raise run.error(f"the test that starts here {found}. Give the whole log of a run on two or more.")
+    if lost := [rank for rank in range(len(run.ranks)) if str(rank) not in run.ranks]:
+        raise run.error(f"the test that starts here lacks the line of rank {lost[0]}. Give the whole log.")
     if len(run.groups) > 1:
         raise run.error(
             f"this test times {len(run.groups)} groups of ranks side by side, and plans need all ranks in one. "
@@ -283,7 +287,7 @@ def _tell_hosts_apart(run: _Run) -> bool:
             return False
         raise run.error(
             f"all ranks list one host and device {run.devices[0]}, so this may be one host or several with one name. "
-            "Run the test again with a newer nccl-tests, or with every GPU visible to every rank."
+            "Edit the `# Rank` lines so that each host has its own name and each of its GPUs its own device number."
         )
     seen = Counter[tuple[str, str]]()
     for rank, place in enumerate(zip(list(run.hosts), run.devices, strict=True)):

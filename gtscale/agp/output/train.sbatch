@@ -31,8 +31,8 @@ end() {
     exit "$1"
 }
 
-# A fault of a node's driver, GPUs or installation shows here, after the node's number.
-srun --cpus-per-task="$cpus" --label "$python" -m gtscale doctor
+# A fault of a node's driver, GPUs or installation shows here, after the node's number. It may be in an unused part.
+srun --cpus-per-task="$cpus" --label "$python" -m gtscale doctor || echo "warning: gtscale doctor failed; see above" >&2
 # A mistake in the config or the data shows here, once, and no rank waits for a long conversion.
 [[ $stopped ]] || "$python" -m gtscale prepare "${job[@]}"
 if [[ $out_of_time || $stopped ]]; then
