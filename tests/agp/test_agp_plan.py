@@ -161,7 +161,7 @@ def test_the_scripts_time_and_memory_follow_the_plan(agp, plan):
     best = plan(*PRODUCTS)["best"]
     seconds, memory, script = slurm_request(agp, *PRODUCTS)
     assert 2**30 <= memory - 1.5 * best["peak_host_memory_bytes"] < 2**31
-    assert "# --time is 3 x (preparing " in script
+    assert re.search(r"^# --time is 3 x \(doctor [^+]+\+ preparing ", script, re.MULTILINE)
     longer = slurm_request(agp, *PRODUCTS, "train.epochs=20200")[0]
     assert longer - seconds == pytest.approx(3 * (20000 + 4000) * best["step_seconds"], rel=0.05)
     assert slurm_request(agp, *PRODUCTS, "train.epochs=20200", "train.eval_every=1")[0] > 1.5 * longer

@@ -22,7 +22,7 @@ cpus=${SLURM_CPUS_PER_TASK:-1}
 ranks=${RANKS:-gpu}
 [[ $ranks != gpu || ${SLURM_GPUS_ON_NODE:-0} != 0 ]] || ranks=1
 
-# Untrapped, either signal would end this script. A trap waits for the command in the foreground, so preparing goes on.
+# Untrapped, either signal would end this script. A trap lets the command in the foreground finish first.
 out_of_time='' stopped='' step=''
 trap 'out_of_time=1; [[ -z $step ]] || kill -USR1 "$step" || :' USR1 # srun passes it on to the ranks.
 trap 'stopped=1' TERM # Slurm signals the ranks itself. Stay until they have saved.
