@@ -15,6 +15,7 @@ def write_owners(ranks):
     Path("owners.txt").write_text("".join(f"{node % ranks}\n" for node in range(60)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["auto", "gp-halo"])
 def test_two_ranks_train_with_a_prediction_and_the_losses_of_one(command, strategy):
     write_owners(2)

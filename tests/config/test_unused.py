@@ -84,6 +84,7 @@ def test_keys_that_act_and_a_runs_own_config_get_no_warning(command, job):
         assert (ended.status, named(ended.err)) == (0, [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("job", "unused"),
     [

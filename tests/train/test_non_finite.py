@@ -71,6 +71,7 @@ def test_one_spoilt_node_leaves_the_earlier_best_and_the_earlier_predictions(com
     assert Path("run/predictions.csv").read_bytes() == predictions
 
 
+@pytest.mark.slow
 def test_every_rank_stops_when_the_last_has_a_spoilt_node(command):
     train = f"{TRAIN} {SPOILT} parallel.strategy=gp-halo"
     assert command(train).status == 0

@@ -75,7 +75,7 @@ def test_the_demo_graph_needs_its_edges(tmp_path, monkeypatch):
     assert accuracy("with") > 0.8
     whole = data.load(load_config(QUICKSTART).data)
     edgeless = replace(whole, offsets=np.zeros_like(whole.offsets), sources=whole.sources[:0])
-    monkeypatch.setattr(data, "load", lambda _: edgeless)
+    monkeypatch.setattr("gtscale.train.resume.load_graph", lambda *_: edgeless)
     assert accuracy("without") < 0.25
 
 
@@ -98,7 +98,7 @@ def test_a_target_with_one_class_in_validation_is_named(tmp_path, monkeypatch, c
     dataset = data.load(config.data)
     labels = dataset.labels.copy()
     labels[dataset.val, 2] = 1
-    monkeypatch.setattr(data, "load", lambda _: replace(dataset, labels=labels))
+    monkeypatch.setattr("gtscale.train.resume.load_graph", lambda *_: replace(dataset, labels=labels))
     assert 0 < train(config, ALONE)["val"] < 1
     assert f"roc_auc skips {dataset.targets[2]}: only one class in the val split" in capsys.readouterr().err
 

@@ -13,7 +13,7 @@ from gtscale import data
 from gtscale.errors import UserError
 from gtscale.inference.predict import predict
 from gtscale.registry.tasks import TASKS, TaskEntry
-from gtscale.train import consistency
+from gtscale.train import consistency, resume
 from gtscale.train.run import train
 from gtscale.train.tasks import Regression
 from tests.data.helpers import write_ogb
@@ -54,7 +54,9 @@ def test_regression_is_scored_in_the_labels_units():
 
 @pytest.mark.parametrize("task", ["multiclass", "binary", "regression"])
 def test_an_empty_split_has_no_score(runs, capsys, task):
-    summary = runs.train(f"data.task={task}", "data.fractions=[0.8, 0.2, 0]", "train.epochs=1")
+    summary = runs.train(
+        f"data.task={task}", "data.synthetic.classes=2", "data.fractions=[0.8, 0.2, 0]", "train.epochs=1"
+    )
     assert summary["val"] is not None and summary["test"] is None and runs.records()[0]["test"] is None
     assert capsys.readouterr().err == "warning: the test split is empty, so it has no score\n"
 
@@ -92,15 +94,12 @@ class WithVariance(Regression):
 
 @pytest.fixture
 def train_as(runs, monkeypatch):
-    """Registers a task on regression labels, and trains it. The config has already read the registry's names."""
-    regression = runs.config("data.task=regression").data
-    dataset = data.load(regression)
-    monkeypatch.setattr(data, "load", lambda _: dataset)
+    """Registers a task on regression labels, and trains it. It borrows a name, since the config has read them all."""
 
     def train_as(task, *overrides, ranks=1):
-        monkeypatch.setitem(TASKS, "new", TaskEntry(f"{__name__}:{task.__name__}", "regression"))
-        config = runs.config(f"parallel.strategy={'single' if ranks == 1 else 'gp-ag'}", *overrides)
-        config = config.model_copy(update={"data": regression.model_copy(update={"task": "new"})})
+        monkeypatch.setitem(TASKS, "multilabel", TaskEntry(f"{__name__}:{task.__name__}", "regression"))
+        strategy = "single" if ranks == 1 else "gp-ag"
+        config = runs.config("data.task=multilabel", f"parallel.strategy={strategy}", *overrides)
         return config, runs.each_rank(ranks, lambda job: train(config, job))[0]
 
     return train_as
@@ -134,6 +133,8 @@ def test_a_run_does_not_resume_under_another_task_on_the_same_labels(runs, train
         if released:
             patch.setattr(consistency, "describe", without_the_task)
         runs.train("data.task=regression", "train.epochs=1")
-    with pytest.raises(UserError, match=r"holds another run: data\.task is new, not regression\."):
+    with pytest.raises(UserError, match=r"holds another run: data\.task is multilabel, not regression\."):
         train_as(MeanAbsoluteError)
+    dataset = data.load(runs.config("data.task=regression").data)  # Left to itself, the generator makes classes.
+    monkeypatch.setattr(resume, "load_graph", lambda *_: dataset)
     assert runs.train("data.task=auto", "train.epochs=2")["epochs"] == 2
