@@ -11,7 +11,13 @@ import pyarrow as pa
 
 from gtscale.errors import UserError, explain_os_errors
 
-_CODECS = {b"\x1f\x8b": "gzip", rb"BZh\d(1AY&SY|\x17rE8P)": "bz2", rb"\x28\xb5\x2f\xfd": "zstd", rb"\xfd7zXZ": "xz"}
+_CODECS = {
+    rb"\x1f\x8b": "gzip",
+    rb"BZh\d(1AY&SY|\x17rE8P)": "bz2",
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": "zstd",  # pzstd starts with a frame that is skipped.
+    rb"\x04\x22\x4d\x18": "lz4",
+    rb"\xfd7zXZ": "xz",
+}
 _SAVE, _UNPACK = "Save the table as CSV or Parquet.", "Unpack it, and give the file inside."
 _NOT_TEXT = {
     rb"PK\x03\x04.*(Content_Types|xl/|docProps/|_rels/|opendocument)|\xd0\xcf\x11\xe0": f"a workbook. {_SAVE}",

@@ -198,7 +198,7 @@ def _recipe(origin: Origin, config: DataConfig) -> str:
 
 def _revision(origin: Origin, config: DataConfig) -> list[int]:
     """Return a number for the recipe if these files may give other arrays than they did in the first release."""
-    return [1] if (origin.reader == "tables" or config.standardize) and not origin.first_release else []
+    return [1] if (origin.reader in ("tables", "metis") or config.standardize) and not origin.first_release else []
 
 
 def _state(origin: Origin) -> str:

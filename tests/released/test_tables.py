@@ -70,6 +70,14 @@ def test_an_edited_table_is_still_refused(words):
         command(*words)
 
 
+def test_a_metis_count_of_no_weights_was_believed():
+    Path("plain.graph").write_text("2 1\n2\n1\n")
+    Path("weighted.graph").write_text("2 1 10 0\n2\n1\n")
+    fingerprint = load(load_config(None, ["data.path=plain.graph"]).data).fingerprint
+    earlier = load_as_trained(load_config(None, ["data.path=weighted.graph"]).data, fingerprint)
+    assert (earlier.fingerprint, earlier.warnings[0]) == (fingerprint, EARLIER_READING)
+
+
 @pytest.mark.parametrize(("text", "fingerprint"), EXPECTED["fingerprints"].items())
 def test_each_misreading_is_repeated_only_for_a_run_that_needs_it(text, fingerprint):
     config = load_config(None, misread_job(text)).data

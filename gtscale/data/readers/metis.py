@@ -31,7 +31,9 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
         raise UserError(f"{path}, line {number}: this is not a METIS header. Write 'nodes edges [format [weights]]'.")
     limits.check_nodes(nodes, str(path))
     has_size, has_weights, edge_width = map(int, f"{code:03}")
-    node_width = has_size + has_weights * max(weights, 1)  # The format promises a weight, even if the count says 0.
+    if not origin.first_release:
+        weights = max(weights, 1)  # The format promises a weight, even if the count says 0.
+    node_width = has_size + has_weights * weights
     limits.check_width(node_width, str(path))
     check_promise(nodes * max(1, node_width), path, path)
 

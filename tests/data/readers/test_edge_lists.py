@@ -7,6 +7,7 @@ import lzma
 import re
 import shlex
 import tarfile
+import trace
 import uuid
 import zipfile
 from decimal import Decimal
@@ -82,6 +83,8 @@ def following_advice(command, *warnings):
         ("snap.txt", "# Links from page to page\n1 2\n2 3\n# The second day\n3 1\n# end\n", [], TRIANGLE),
         ("snap.txt", "# source target\n1 2\n2 3\n3 1\n", [], TRIANGLE),
         ("snap.txt", "# source target\n1 2 9\n2 3 9\n3 1 9\n", [], TRIANGLE),
+        ("snap.txt", "# source -> target\n1 2 9\n2 3 9\n3 1 9\n", [], TRIANGLE),
+        ("snap.txt", "# from user to user\n1 2 8 9\n2 3 8 9\n3 1 8 9\n", [], TRIANGLE),
         ("snap.txt", "# A long licence\n" * 200 + "1 2\n2 3\n3 1\n", [], TRIANGLE),
         ("musae.csv", "id1,id2\n1,2\n2,3\n3,1\n", [], TRIANGLE),
         ("out.konect", "% sym posweighted\n% 3 3 3\n1 2  5 \n2 3  1 \n3 1  2 \n", ["says '% sym"], BOTH_WAYS),
@@ -104,14 +107,18 @@ def following_advice(command, *warnings):
         ("floats.csv", "from,to\n1.0,2\n2.0,3\n3.0,1\n", ["'1' and '1.0' are kept apart"], TRIANGLE),
         ("words.txt", "ann bo\ncy di\n", ["is taken for the header"], [("ann", "bo"), ("cy", "di")]),
         ("my links.dat", "1 2\n2 3\n3 1\n", [], TRIANGLE),
-        ("excel.csv", LINKS.encode("utf-16"), [], TRIANGLE),
-        ("excel.csv", LINKS.encode("utf-16-be"), [], TRIANGLE),
-        ("excel.csv", "from,to\nZoë,Al\n".encode("cp1252"), [], [("Zoë", "Al")]),
     ],
 )
 def test_a_downloaded_edge_list_is_read_once_each_hint_is_typed(name, text, warnings, edges):
     write(Path(name), text)
     assert named_edges(following_advice(shlex.quote(f"data.path={name}"), *warnings)) == edges
+
+
+@pytest.mark.parametrize(("encoding", "kind"), [("cp1252", "a Western Windows"), ("utf-16", "Excel's 'Unicode")])
+def test_each_advised_encoding_reads_its_kind_of_file(encoding, kind):
+    write(Path("e.csv"), "from,to\nZoë,Al\n".encode(encoding))
+    hint = re.search(rf"(\S+) for {kind}", prepare(["data.path=e.csv"])[1])[1]
+    assert named_edges(prepare(["data.path=e.csv", hint])[0]) == [("Zoë", "Al")]
 
 
 def test_a_hint_also_works_after_a_config_file():
@@ -136,7 +143,7 @@ def test_a_folder_in_the_layout_of_geom_gcn():
     write(Path("set/out1_graph_edges.txt"), "node_id\tnode_id\n1\t2\n2\t3\n3\t1\n")
     write(Path("set/out1_node_feature_label.txt"), "node_id\tfeature\tlabel\n3\t0,0,1\t0\n1\t1,0,0\t1\n2\t0,1,1\t2\n")
     data = following_advice("data.path=set", "no column is a feature")
-    assert (named_edges(data), data.features.tolist()) == (TRIANGLE, [[0, 0, 1, 0], [1, 0, 0, 1], [0, 1, 1, 2]])
+    assert (named_edges(data), data.features.tolist()) == (TRIANGLE, [[0, 0, 1], [1, 0, 0], [0, 1, 1]])
 
 
 @pytest.mark.parametrize(
@@ -150,6 +157,7 @@ def test_a_folder_in_the_layout_of_geom_gcn():
         ("id,x\n1,1 2.5\n2,\n3,3 0.5\n", [], [[1, 2.5], [2, 1.5], [3, 0.5]]),
         ("Unnamed: 0,id,x,is_train,Val Mask\n0,1,4,1,0\n1,2,5,0,1\n2,3,6,1,0\n", [], [[4], [5], [6]]),
         ("id,x,x\n1,4,7\n2,5,8\n3,6,9\n", [], [[4, 7], [5, 8], [6, 9]]),
+        ("id,x,is_valid\n1,4,1\n2,5,0\n3,6,1\n", [], [[4, 1], [5, 0], [6, 1]]),
     ],
 )
 def test_a_node_table_is_read_once_each_hint_is_typed(nodes, warnings, features):
@@ -191,6 +199,32 @@ def test_below_a_header_a_marked_line_is_data(mark):
 def test_a_skipped_line_that_could_be_a_row_is_shown(text, header, shown):
     write(Path("e.csv"), text)
     assert f"such as '{shown}', taken for a title" in dataset(edges={"path": "e.csv", "header": header}).warnings[0]
+
+
+def test_a_quote_in_a_comment_hides_no_rows():
+    write(Path("e.txt"), '1 2\n# see "this\n2 3\n# and that" too\n3 1\n')
+    assert "move it to the top of the file" in refusal(edges={"path": "e.txt", "header": False})
+
+
+def test_a_part_of_nothing_but_marked_lines_is_counted_and_shown():
+    write(Path("e/0.csv"), "a,b\n")
+    write(Path("e/1.csv"), "#cats,#dogs\n")
+    said = prepare(["data.edges=e", "data.edges.header=false"])[1]
+    assert "1 row of data (1 comment)" in said and "such as '#cats,#dogs', taken for a title" in said
+
+
+def test_a_comma_that_may_part_a_list_is_pointed_out_among_whole_numbers():
+    write(Path("n.csv"), 'id,groups\n1,3\n2,"2,7"\n3,5\n')
+    assert "such as '2,7' are ambiguous" in prepare(f"{WITH_NODES} data.nodes.label=groups".split())[1]
+
+
+def test_columns_that_have_no_role_are_never_refused():
+    write(Path("e/0.csv"), "source,target,type\n1,2,friend\n")
+    write(Path("e/1.csv"), "source,target\n2,3\n3,1\n")
+    tags = pa.array([[("a", 1)], [], None], pa.map_(pa.string(), pa.int8()))
+    pq.write_table(pa.table({"id": [1, 2, 3], "tags": tags, "home": [{"x": 1}] * 3, "age": [4, 5, 6]}), "n.parquet")
+    data = following_advice("data.edges=e data.nodes=n.parquet", "no column is a feature")
+    assert (named_edges(data), data.features.tolist()) == (TRIANGLE, [[4], [5], [6]])
 
 
 def test_the_summary_accounts_for_every_line():
@@ -247,10 +281,16 @@ def test_lists_without_brackets_are_labels_unless_classes_are_asked_for():
     assert dataset(**keys, task="multiclass").classes == ["0,1,1", "1,0,0"]
 
 
-def test_thousands_of_columns_keep_their_order():
-    values = np.random.default_rng(0).integers(1, 99, (3, 3000))
-    pd.DataFrame(values, [1, 2, 3]).add_prefix("f").to_csv("n.csv", index_label="id")
-    assert np.array_equal(dataset(edges="e.csv", nodes={"path": "n.csv", "features": "f*"}).features, values)
+def test_the_work_on_a_wide_table_is_linear_in_its_columns():
+    def lines_run(width):
+        values = np.random.default_rng(0).integers(1, 99, (3, width))
+        pd.DataFrame(values, [1, 2, 3]).add_prefix("f").to_csv("n.csv", index_label="id")
+        counter = trace.Trace(trace=False)
+        data = counter.runfunc(dataset, edges="e.csv", nodes={"path": "n.csv", "features": "f*"})
+        assert np.array_equal(data.features, values)
+        return sum(count for (file, _), count in counter.results().counts.items() if "/readers/" in file)
+
+    assert 0 < lines_run(1000) < 10 * lines_run(100)
 
 
 @pytest.mark.parametrize("case", [str.lower, str.upper])
@@ -268,6 +308,12 @@ def test_every_text_format_may_be_compressed(name, text, packing, case):
     data = dataset(path=write(Path(case(name + packing)), packed))
     assert [tuple(map(str, edge)) for edge in named_edges(data)] == [("1", "2")]
     assert "Cannot read" in refusal(path=write(Path(case(name + packing)), packed[:-6]))
+
+
+@pytest.mark.parametrize(("codec", "start"), [("lz4", b""), ("zstd", b"\x50\x2a\x4d\x18\4\0\0\0size")])
+def test_what_lz4_and_pzstd_write_is_read(codec, start):
+    packed = start + pa.compress(LINKS.encode(), codec, asbytes=True)
+    assert named_edges(dataset(edges=write(Path("e.packed"), packed))) == TRIANGLE
 
 
 def test_a_download_beside_its_unpacked_file_is_one_graph():

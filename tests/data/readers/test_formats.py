@@ -219,7 +219,8 @@ def test_a_metis_format_with_weights_has_at_least_one(tmp_path):
         ("g.graph", "50000 1 10 900000\n2\n1\n", "ends after 2 of the header's 50,000 nodes"),
     ],
 )
-def test_a_compressed_header_that_promises_too_much_allocates_nothing(tmp_path, name, text, message):
+def test_a_header_that_promises_too_much_allocates_nothing(tmp_path, name, text, message):
+    assert "the limit is one for" in refusal(path=write(tmp_path / name, text))
     assert message in refusal(path=write(tmp_path / f"{name}.gz", gzip.compress(text.encode())))
 
 

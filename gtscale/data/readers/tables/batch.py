@@ -85,7 +85,7 @@ class Batch:
         trial = replace(self, number_format=NumberFormat(self.number_format.mark, None), reading=Reading())
         try:
             trial.features({name: trial.width(name, bare_lists=True) or 1})
-        except UserError:
+        except (UserError, pa.ArrowException):
             return False
         return True
 
@@ -114,8 +114,9 @@ class Batch:
             problem = f"may have three decimals or be over a thousand. Set {decimal}='.' or {decimal}=','."
             raise self.error(*doubt, problem)
         if was_open and (mark := self.number_format.mark) and not self.number_format.is_continental:
-            for name in text:
-                if (cells := self._list_like(name)) and "," in (cell := cells[0].as_py()):
+            for name, column in text.items():
+                cells = column.filter(pc.match_substring(column, ",")) if mark == "," else self._list_like(name)
+                if cells and "," in (cell := cells[0].as_py()):
                     fix = f"set {decimal}='.'" if mark == "," else "put them in square brackets"
                     self.reading.warn(
                         f"{self.path}, column {name!r}: cells such as {cell!r} are ambiguous, and each is read as one "

@@ -27,6 +27,7 @@ from gtscale.errors import UserError
 BLOCK_BYTES = 1 << 22
 
 _HEAD_LINES, _MOST_HEAD_COMMENTS = 64, 1024
+_QUOTE_IDS = "Quote an id that starts with # or %"
 # A comma cuts such a line in the wrong place: `1 2 0,5`, or `1 2 {'a': 1, 'b': 2}` as NetworkX writes it.
 _COMMA_IN_THIRD_CELL = re.compile(r"[^\s,|]+([ |]) *[^\s,|]+\1+(-?\d+,\d+\s*$|\{)")
 
@@ -52,6 +53,8 @@ class CsvFile:
         self.columns = list(cells) if spec.header else [str(k + 1) for k in range(len(cells))]
         self.lines: Counter[str] = Counter()
         if not cells:
+            self.lines.update(map(self._kind_above, head))
+            self._warn_of_left_out([x for x in head if x.strip() and not re.match(COMMENT, x)], _QUOTE_IDS)
             return
         if self.layout.rows and all(len(row) == len(cells) + 1 and not row[-1] for row in self.layout.rows):
             self.columns.append("")  # Each row ends with a separator.
@@ -83,8 +86,7 @@ class CsvFile:
             )
         rows = (self.layout.row(k, self.separator) for k, x in enumerate(self.preamble) if not re.match(COMMENT, x))
         full = [self.preamble[row.line] for row in rows if 1 < sum(map(bool, row.cells)) == len(self.layout.top.cells)]
-        fix = "Move data below the header" if self._spec.header else "Quote an id that starts with # or %"
-        self._warn_of_left_out(full, fix)
+        self._warn_of_left_out(full, "Move data below the header" if self._spec.header else _QUOTE_IDS)
 
     def _copy_if_needed(self) -> None:
         """Give Arrow a plain copy of what it cannot parse itself: xz, or cells between runs of spaces and tabs."""
@@ -115,7 +117,8 @@ class CsvFile:
         doubtful: list[str] = []  # Such as `#a,b,c`, which may be a comment or a ragged row.
 
         def on_ragged_row(row: pyarrow.csv.InvalidRow) -> str:
-            is_comment = (self._has_comments or self._reading.first_release) and row.text.startswith(MARKS)
+            may_be_comment = self._has_comments and "\n" not in row.text  # A quote in it would hide the next rows.
+            is_comment = (may_be_comment or self._reading.first_release) and row.text.startswith(MARKS)
             if not is_comment and not self._is_blank(row.text):
                 ragged.append(row)
                 return "error"
@@ -219,7 +222,12 @@ class CsvFile:
             yield
         except (UnicodeError, pa.ArrowException) as error:
             if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
-                message = f"{self.path} is not {self._spec.encoding} text. Save it as UTF-8{self._encoding_advice()}."
+                message = f"{self.path} is not {self._spec.encoding} text. Save it as UTF-8."
+                if self._key.startswith("data."):  # Only a graph's tables have the key.
+                    message += (
+                        f" Or set {self._key}.encoding=cp1252 for a Western Windows file, or "
+                        f"{self._key}.encoding=utf-16 for Excel's 'Unicode Text'."
+                    )
             elif ragged:
                 row = ragged[0]
                 message = (
@@ -227,22 +235,13 @@ class CsvFile:
                     f"the table has {plural(row.expected_columns, 'column')}. Correct the row, and quote any value "
                     f"that holds {self.separator!r}."
                 )
+                if row.text.startswith(MARKS):
+                    message += " If it is a comment, move it to the top of the file."
             elif "straddl" in str(error):
                 message = f"{self.path}: a row runs on for megabytes. Look for a quote that is never closed."
             else:
                 message = f"Cannot read {self.path}: {error}. Write or copy it again."
             raise UserError(message) from None
-
-    def _encoding_advice(self) -> str:
-        if not self._key.startswith("data."):  # Only a graph's tables have the key.
-            return ""
-        with open_unpacked(self.path) as file:
-            start = file.read(2)
-        if start in (b"\xff\xfe", b"\xfe\xff"):
-            return f", or set {self._key}.encoding=utf-16"
-        if b"\0" in start:
-            return f", or set {self._key}.encoding=utf-16-{'le' if start[0] else 'be'}"
-        return f", or set {self._key}.encoding=cp1252 for a Western Windows file, or else name its encoding there"
 
 
 def _has_runs(lines: str) -> bool:

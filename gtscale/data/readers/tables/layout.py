@@ -83,9 +83,14 @@ class Layout:
             return len(wanted.intersection(map(normalize_name, row.cells))), row.separator != " "
 
         def is_prose(row: Row) -> bool:
+            """Tell whether a comment, such as `# source to target`, only mentions the columns."""
             below = next((k for k in self._plain if k >= row.line), row.line)
+            if self._first_release or below == row.line:
+                return False
             cells = self.row(below, row.separator).cells
-            return not self._first_release and (len(cells) < len(row.cells) or any(cells[len(row.cells) :]))
+            first, *others = (k for k, cell in enumerate(row.cells) if normalize_name(cell) in wanted)
+            has_word_between = row.separator == " " and others[:1] > [first + 1]
+            return has_word_between or len(cells) < len(row.cells) or any(cells[len(row.cells) :])
 
         rows = (self.row(k, separator) for separator in self._separators for k in self._filled)
         return max((row for row in rows if likeness(row)[0] and not is_prose(row)), key=likeness, default=None)

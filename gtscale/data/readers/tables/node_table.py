@@ -15,7 +15,7 @@ from gtscale.data.readers.tables.label_columns import read_labels
 from gtscale.data.readers.tables.layout import normalize_name
 from gtscale.data.readers.tables.number_format import MISSING, NumberFormat
 from gtscale.data.readers.tables.reading import Reading
-from gtscale.data.readers.tables.table import MASK_NAME, Table, is_surely_mask
+from gtscale.data.readers.tables.table import MASK_NAME, Table
 from gtscale.data.source import NodeSet
 from gtscale.data.splits import TEST, TRAIN, VAL
 from gtscale.errors import UserError
@@ -57,7 +57,7 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
         nodes.warnings.append(f"{spec.path}: the last row, {last!r}, is a node. Remove it if it is a sum.")
     if split_columns:
         nodes.splits = _splits(batches, split_columns)
-    elif masks := [name for name in table.others([*roles, *widths], masks=True) if is_surely_mask(name)]:
+    elif masks := [name for name in table.masks if name not in roles and name not in widths]:
         nodes.warnings.append(
             f"{spec.path}: the split is random, although there are masks. To use them, set "
             f"{setting('data.nodes.split', masks)}."
@@ -66,7 +66,7 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
         nodes.features = (batch.features(widths) for batch in table.batches(list(widths)))
     elif unused := table.others(roles):
         first = next(table.batches(unused))
-        numeric = list(islice(filter(first.holds_numbers, unused), 4))
+        numeric = list(islice((x for x in unused if normalize_name(x) != "label" and first.holds_numbers(x)), 4))
         fix = setting("data.nodes.features", numeric) if numeric else "data.nodes.features, once they are numbers"
         nodes.warnings.append(
             f"{spec.path}: no column is a feature. To use {quoted_list(numeric or unused, 4)}, set {fix}."

@@ -111,7 +111,7 @@ def _heed_comments(table: Table, origin: Origin, has_node_table: bool) -> tuple[
 
 def _batches_heeding_type(table: Table, names: list[str], origin: Origin) -> Iterator[Batch]:
     """Yield the table's batches, and warn of the edges that Gephi's column `Type` calls undirected."""
-    kinds, undirected = table.named("type")[:1] if origin.undirected is None else [], 0
+    kinds, undirected = table.in_every_part("type")[:1] if origin.undirected is None else [], 0
     for batch in table.batches([*names, *kinds]):
         if kinds and is_text(cells := batch.columns[kinds[0]]):
             undirected += pc.is_in(pc.utf8_lower(cells), pa.array(["undirected", "mutual"])).true_count

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
@@ -94,7 +94,8 @@ class Table:
 
     Attributes:
         columns: The names of its columns, as the first part spells them.
-        preamble: The titles and comments at the top of that part.
+        masks: The columns whose names leave no doubt that they mark a split. A plain `train` may as well be a vehicle.
+        preamble: The titles and comments at the top of the first part.
         lines: How many lines of each kind all parts have, once they have been read to their end.
     """
 
@@ -103,21 +104,23 @@ class Table:
         paths = [path for path in table_parts(spec.path, f"{key}.path") if path.stat().st_size]
         if self.reading.first_release:
             paths = [path for path in paths if path.suffix.lower() != ".xz"]
-        parts = [_open(path, spec, key, [*expected, *spec.features], self.reading) for path in paths]
-        self._parts = [part for part in parts if part.columns]
+        self._files = [_open(path, spec, key, [*expected, *spec.features], self.reading) for path in paths]
+        self._parts = [part for part in self._files if part.columns]
         if not self._parts:
             raise UserError(f"{spec.path} is empty, or all comments. Give {key}.path a table with a header and rows.")
         first = self._parts[0]
         self.columns, self._columns = first.columns, _Columns(first)
+        self.masks = [x for x in _named_like_masks(self.columns) if re.search("^is_|mask", normalize_name(x))]
         self.preamble = first.preamble if isinstance(first, CsvFile) else []
         self.lines: Counter[str] = Counter()
 
     def has(self, name: str) -> bool:
         return normalize_name(name) in self._columns.alike
 
-    def named(self, name: str) -> list[str]:
-        """Return the labels of the columns that have this name."""
-        return [self._columns.labels[k] for k in self._columns.alike.get(normalize_name(name), [])]
+    def in_every_part(self, name: str) -> list[str]:
+        """Return the columns of this name that all parts have."""
+        found = (self._columns.labels[k] for k in self._columns.alike.get(normalize_name(name), []))
+        return [label for label in found if all(label in part.columns for part in self._parts)]
 
     def column(self, name: str, option: str) -> str:
         """Return the label of the column that the table's key `option` gave by its name or number."""
@@ -131,7 +134,7 @@ class Table:
         if self.reading.first_release:
             return found
         found = [x for x in found if not _PANDAS_CSV_INDEX.fullmatch(x)]
-        return found if masks else [x for x in found if not is_surely_mask(x)]
+        return found if masks else [x for x in found if x not in self.masks]
 
     def matching(self, patterns: Sequence[str], option: str, besides: Sequence[str]) -> list[str]:
         """Return the columns that `patterns` name, outright or by wildcards."""
@@ -180,7 +183,7 @@ class Table:
 
     def feature_widths(self, besides: Sequence[str]) -> dict[str, int]:
         found = self.widths(self.matching(self.spec.features, "features", besides))
-        if masks := [x for x in found if MASK_NAME.fullmatch(normalize_name(x)) and x not in self.spec.features]:
+        if masks := [x for x in _named_like_masks(found) if x not in self.spec.features]:
             self.reading.warn(
                 f"{self.spec.path}: a pattern makes features of {quoted_list(masks)}. If they mark the split, give "
                 "them that role or name the features one by one."
@@ -211,13 +214,14 @@ class Table:
                     cells = dict(zip(names, columns, strict=True))
                     yield Batch(part.path, self.key, cells, rows, number_format, self.reading)
         self.lines.clear()
-        for part in self._parts:
-            self.lines.update(part.lines)
+        for file in self._files:
+            self.lines.update(file.lines)
 
 
-def is_surely_mask(name: str) -> bool:
-    """Tell whether a column is a mask by its name alone. A plain `test` may as well hold scores."""
-    return bool(re.search("^is_|mask", name := normalize_name(name)) and MASK_NAME.fullmatch(name))
+def _named_like_masks(names: Iterable[str]) -> list[str]:
+    """Return the names that could be those of a split's masks. A lone `is_valid` or `test` is not one."""
+    found = [name for name in names if MASK_NAME.fullmatch(normalize_name(name))]
+    return found if re.search("train|mask", " ".join(found), re.IGNORECASE) else []
 
 
 def _column(batch: pa.RecordBatch, names: list[str], position: int) -> pa.Array:
