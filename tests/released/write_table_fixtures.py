@@ -28,7 +28,9 @@ MISREAD = {
     "1 2\n# note\n2 3\n": "data.edges.header=false",
     "# source target\n1 2 9\n": "",
     "1 2 0,5\n": "data.edges.header=false",
-    "from,to,w\na,b,0.1\nb,c,0.7\nc,a,-0.2\n": "data.edges.features=w data.standardize=true",
+    "from,to,w\na,b,-1750000000001\nb,c,-1750000000002\nc,a,-1750000000009\n": (
+        "data.edges.features=w data.standardize=true"
+    ),
 }
 
 

@@ -180,6 +180,13 @@ def test_a_name_goes_before_a_position():
     assert "are both '1'" in refusal(edges={"path": "e.csv", "source": "1", "target": "2", "header": True})
 
 
+@pytest.mark.parametrize("names", [("0", "1"), ("2019", "2020")])
+def test_a_header_of_numbers_that_are_not_positions_only_draws_a_warning(names):
+    write(Path("e.csv"), LINKS.replace("source,target", ",".join(names)))
+    data, said = prepare(["data.edges=e.csv", f"data.edges.source={names[0]}", f"data.edges.target={names[1]}"])
+    assert named_edges(data) == TRIANGLE and "is taken for the header" in said
+
+
 def test_a_header_that_is_read_as_data_is_pointed_out():
     assert named_edges(following_advice("data.edges=e.csv data.edges.header=false", "looks like a header")) == TRIANGLE
 
@@ -244,13 +251,20 @@ def test_a_header_on_the_last_line_that_is_searched_keeps_its_rows():
     [
         ("1 2   0.25\n2  3 8\n 3 1\t4 \n", [4, 0.25, 8]),
         ("1 2 \n2 3 8\n3 1 4\n", [4, 6, 8]),  # With single spaces, an empty cell is a missing value.
-        ('"a  b"  c 3\n', [3]),
+        ('"a  b"  c 3 \n', [3]),
+        ("\ufeff 1 2 5\n 2 3 8\n 3 1 4\n", [4, 5, 8]),
     ],
 )
 def test_runs_of_spaces_are_one_separator(text, weights):
     data = dataset(edges={"path": write(Path("e.txt"), text), "header": False, "features": "3"})
     assert data.edge_features.ravel().tolist() == weights
     assert named_edges(data) in (TRIANGLE, [("a  b", "c")])
+
+
+def test_a_separator_that_may_be_the_wrong_one_is_named():
+    edges = {"path": write(Path("e.txt"), "Paris,_Texas Dallas\nDallas Austin\n"), "header": False}
+    assert "give it as data.edges.separator" in refusal(edges=edges)
+    assert named_edges(dataset(edges=edges | {"separator": "space"}))[1] == ("Paris,_Texas", "Dallas")
 
 
 def test_two_sides_that_share_a_node_table_are_pointed_out():

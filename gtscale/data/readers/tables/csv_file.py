@@ -43,6 +43,7 @@ class CsvFile:
     def __init__(self, path: Path, spec: TableFile, key: str, expected: Sequence[str], reading: Reading) -> None:
         self.path, self._spec, self._key, self._reading = path, spec, key, reading
         self._source, self._encoding = path, spec.encoding  # What Arrow reads, which may become a plain copy.
+        self._has_keys = key.startswith("data.")  # Only a graph's tables have keys that advice can name.
         require_text(path)
         head = self._read_head()
         self._block = max(BLOCK_BYTES, 4 * sum(map(len, head)))  # A block must hold any one row.
@@ -96,7 +97,7 @@ class CsvFile:
         with NamedTemporaryFile("w", encoding="utf-8", newline="", dir=self._reading.scratch, delete=False) as copy:
             weakref.finalize(self, Path(copy.name).unlink, missing_ok=True)
             for block in self._blocks():
-                lines = io.StringIO(block, newline="")
+                lines = io.StringIO(block.removeprefix("\ufeff"), newline="")
                 copy.write("".join(single_spaced(x, len(self.columns)) for x in lines) if collapses else block)
         self._source, self._encoding = Path(copy.name), "utf-8"
 
@@ -223,7 +224,7 @@ class CsvFile:
         except (UnicodeError, pa.ArrowException) as error:
             if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
                 message = f"{self.path} is not {self._spec.encoding} text. Save it as UTF-8."
-                if self._key.startswith("data."):  # Only a graph's tables have the key.
+                if self._has_keys:
                     message += (
                         f" Or set {self._key}.encoding=cp1252 for a Western Windows file, or "
                         f"{self._key}.encoding=utf-16 for Excel's 'Unicode Text'."
@@ -237,6 +238,8 @@ class CsvFile:
                 )
                 if row.text.startswith(MARKS):
                     message += " If it is a comment, move it to the top of the file."
+                elif self._has_keys and not (self._spec.separator or self.layout.is_named):
+                    message += f" If another character separates the cells, give it as {self._key}.separator."
             elif "straddl" in str(error):
                 message = f"{self.path}: a row runs on for megabytes. Look for a quote that is never closed."
             else:

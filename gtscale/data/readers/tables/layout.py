@@ -50,7 +50,7 @@ class Layout:
         self._separators = [spec.separator] if spec.separator else _SEPARATORS
         self._filled = [k for k, line in enumerate(head) if line.strip()]
         self._plain = [k for k in self._filled if not re.match(COMMENT, head[k])]
-        widths = Counter(len(head[k].split()) for k in self._plain)
+        widths = Counter(len(_SPACED_CELL.findall(head[k])) for k in self._plain)
         self._spaced_width = max(widths, key=lambda width: (widths[width], width), default=0)
         if not (spec.separator or first_release) and self._mixes_tabs_and_spaces():
             self._separators = [" "]

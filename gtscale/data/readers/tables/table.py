@@ -172,14 +172,15 @@ class Table:
         if not self.spec.header:
             if looks == "names":
                 self.reading.warn(f"{where} is read as data, but looks like a header. If it is one, set {header}=true.")
-        elif looks == "data" and not (is_chosen or self.reading.first_release or self._is_numbered_by_pandas()):
+        elif looks == "data" and not (is_chosen or self.reading.first_release or self._has_number_as_name()):
             raise UserError(f"{where} looks like data. Set {header}=false, or {header}=true if it names the columns.")
         elif looks == "data" or (looks == "either" and not is_chosen):
             self.reading.warn(f"{where} is taken for the header. If it is data, set {header}=false.")
 
-    def _is_numbered_by_pandas(self) -> bool:
-        """Tell whether the config names a column `0`, which cannot be a position."""
-        return self.has("0") and any(value == "0" for _, value in self.spec)
+    def _has_number_as_name(self) -> bool:
+        """Tell whether the config gives a column by a number that cannot be a position, such as pandas' `0`."""
+        numbers = (value for _, value in self.spec if isinstance(value, str) and value.isdecimal())
+        return any(not 1 <= int(number) <= len(self.columns) for number in numbers)
 
     def feature_widths(self, besides: Sequence[str]) -> dict[str, int]:
         found = self.widths(self.matching(self.spec.features, "features", besides))
