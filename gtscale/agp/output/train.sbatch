@@ -22,7 +22,7 @@ cpus=${SLURM_CPUS_PER_TASK:-1}
 ranks=${RANKS:-gpu}
 [[ $ranks != gpu || ${SLURM_GPUS_ON_NODE:-0} != 0 ]] || ranks=1
 
-# Untrapped, either signal would end this script. A trap waits for the command in the foreground, so preparing goes on.
+# Untrapped, either signal would end this script. A trap lets the command in the foreground finish first.
 out_of_time='' stopped='' step=''
 trap 'out_of_time=1; [[ -z $step ]] || kill -USR1 "$step" || :' USR1 # srun passes it on to the ranks.
 trap 'stopped=1' TERM # Slurm signals the ranks itself. Stay until they have saved.
@@ -31,8 +31,8 @@ end() {
     exit "$1"
 }
 
-# A fault of a node's driver, GPUs or installation shows here, after the node's number.
-srun --cpus-per-task="$cpus" --label "$python" -m gtscale doctor
+# A fault of a node's driver, GPUs or installation shows here, after the node's number. It may be in an unused part.
+srun --cpus-per-task="$cpus" --label "$python" -m gtscale doctor || echo "warning: gtscale doctor failed; see above" >&2
 # A mistake in the config or the data shows here, once, and no rank waits for a long conversion.
 [[ $stopped ]] || "$python" -m gtscale prepare "${job[@]}"
 if [[ $out_of_time || $stopped ]]; then
