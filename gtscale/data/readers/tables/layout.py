@@ -50,7 +50,7 @@ class Layout:
         self._separators = [spec.separator] if spec.separator else _SEPARATORS
         self._filled = [k for k, line in enumerate(head) if line.strip()]
         self._plain = [k for k in self._filled if not re.match(COMMENT, head[k])]
-        widths = Counter(len(head[k].split()) for k in self._plain)
+        widths = Counter(len(_SPACED_CELL.findall(head[k])) for k in self._plain)
         self._spaced_width = max(widths, key=lambda width: (widths[width], width), default=0)
         if not (spec.separator or first_release) and self._mixes_tabs_and_spaces():
             self._separators = [" "]
@@ -83,9 +83,14 @@ class Layout:
             return len(wanted.intersection(map(normalize_name, row.cells))), row.separator != " "
 
         def is_prose(row: Row) -> bool:
+            """Tell whether a comment, such as `# source to target`, only mentions the columns."""
             below = next((k for k in self._plain if k >= row.line), row.line)
+            if self._first_release or below == row.line:
+                return False
             cells = self.row(below, row.separator).cells
-            return not self._first_release and (len(cells) < len(row.cells) or any(cells[len(row.cells) :]))
+            first, *others = (k for k, cell in enumerate(row.cells) if normalize_name(cell) in wanted)
+            has_word_between = row.separator == " " and others[:1] > [first + 1]
+            return has_word_between or len(cells) < len(row.cells) or any(cells[len(row.cells) :])
 
         rows = (self.row(k, separator) for separator in self._separators for k in self._filled)
         return max((row for row in rows if likeness(row)[0] and not is_prose(row)), key=likeness, default=None)
