@@ -224,7 +224,13 @@ def _signals(job: TinyJob) -> Iterator[Fault]:
 def _signal(job: TinyJob, number: signal.Signals, target: str, rng: random.Random) -> str:
     job.restore("a store")
     index = rng.randrange(sum(" run" in operation for operation in job.operations["torchrun"]))
-    send = _at(index, lambda: os.kill(forked_commands.pids[_TARGETS.index(target)], number))
+
+    def send_now() -> None:
+        os.kill(forked_commands.pids[_TARGETS.index(target)], number)
+        if target == "torchrun":  # Without a slow file operation, the job mostly ends before its ranks hear of it.
+            time.sleep(rng.choice([0, 1, 1]))
+
+    send = _at(index, send_now)
     ended = job.run("torchrun", lambda operation: send(operation) if " run" in operation else None)
     said, (saved, finished) = _messages(ended), job.epochs()
     _require(ended.status is not None, "it hangs", ended)
