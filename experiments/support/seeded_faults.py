@@ -131,7 +131,7 @@ def _interruptions(job: TinyJob) -> Iterator[Fault]:
         ways.append(("no free inodes", partial(_use_up_inodes, job.disk), "open|mkdir"))
     for command, (kind, act, pattern) in product(("prepare", "train", "resume", "predict", "report"), ways):
         for index, operation in enumerate(job.operations[command]):
-            if re.match(pattern, operation):
+            if re.match(pattern, operation) or command == "predict":  # Arrow opens its file unseen by Python.
                 name = f"{job.name}, {command}: {kind} at operation {index} ({operation.split()[0]})"
                 yield Fault(kind, name, partial(_interrupt, job, command, index, act))
 
