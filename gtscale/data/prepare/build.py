@@ -60,7 +60,7 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
             given, wanted = plural(count, "node"), plural(nodes.count, "node")
             raise UserError(f"{where} has {what} for {given}, but {wanted}. Give one for each.")
     save_array(folder / "labels.npy", chosen.values)
-    save_array(folder / "labelled.npy", ~np.isnan(chosen.values).all(axis=1))
+    save_array(folder / "labelled.npy", np.asarray(~np.isnan(chosen.values).all(axis=1)))
     if nodes.splits is not None:
         save_array(folder / "splits.npy", np.atleast_2d(nodes.splits))  # A vector is one split.
     if not isinstance(nodes.ids, int):
