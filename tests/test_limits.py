@@ -19,6 +19,7 @@ from gtscale.errors import UserError, as_user_error, explain_os_errors
 from gtscale.models.graph_model import GraphModel
 from gtscale.models.model_size import check_model_size, count_weights
 from gtscale.registry.layers import LAYERS
+from tests.agp.test_import import nccl_log
 from tests.commands import QUICK
 
 TINY = "data.name=synthetic data.synthetic.nodes=50"
@@ -73,6 +74,18 @@ def test_a_first_override_may_be_longer_than_a_file_name(command):
 def test_a_name_that_is_too_long_for_a_file_gets_a_message(command, start):
     status, _, errors = command(start + "a" * 300)
     assert (status, "File name too long" in errors) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("line", "text"),
+    [("gtscale prepare data.edges=", "source,target\na,b\n"), ("agp import ", nccl_log())],
+    ids=["a table", "a log"],
+)
+def test_a_name_that_is_not_utf_8_gets_a_message(command, tmp_path, line, text):
+    name = os.fsdecode(b"caf\xe9.txt")
+    (tmp_path / name).write_text(text)
+    status, _, errors = command(line + name)
+    assert (status, r"caf\udce9.txt' is not UTF-8 text" in errors) == (2, True)
 
 
 def test_a_deeply_nested_profile_gets_a_message(command, tmp_path):

@@ -47,6 +47,11 @@ def _call(app: typer.Typer, name: str) -> None:
         if error.errno != errno.ENAMETOOLONG:
             raise
         raise UserError(f"Cannot use {error.filename}: {error.strerror}. Choose a shorter name.") from None
+    except ValueError as error:  # Python holds such bytes as surrogates, which Arrow and pydantic refuse.
+        if "surrogates not allowed" not in str(error):
+            raise
+        name = next((repr(word) for word in sys.argv if not word.isprintable()), "The name of a file or folder")
+        raise UserError(f"{name} is not UTF-8 text. Rename the file or folder, or set PYTHONUTF8=1.") from None
 
 
 def _run_as_rank(app: typer.Typer, name: str) -> None:
