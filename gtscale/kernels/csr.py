@@ -57,9 +57,7 @@ class Csr:
         """Call `build` once for this graph and `key`. Its result must not refer to `offsets`."""
         kept = _derived.setdefault(self.offsets.untyped_storage(), {})
         if key not in kept:
-            # It outlives an evaluation, or a transform of `torch.func`, and training may use it afterwards.
-            with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
-                kept[key] = build()
+            kept[key] = _build_to_keep(build)
         return kept[key]
 
     def transposed(self, with_edge_ids: bool) -> "Csr":
@@ -109,6 +107,13 @@ class Csr:
         if self.edge_ids is None:
             return torch.arange(start, stop, device=self.offsets.device)
         return self.edge_ids[start:stop]
+
+
+@torch.compiler.disable
+def _build_to_keep(build: Callable[[], T]) -> T:
+    """Call `build` outside the caller's modes, since training may use what an evaluation or a transform has built."""
+    with torch.inference_mode(False), torch.no_grad(), torch._C._DisableFuncTorch():
+        return build()
 
 
 def compress(sources: Tensor, targets: Tensor, num_rows: int, num_columns: int) -> Csr:

@@ -103,6 +103,7 @@ def test_a_model_with_dropout_compiles_whole_and_once(kernel):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 def test_a_compiled_model_runs_on_a_shard():
     def rank_main(group):
         part = gtscale.shard(GRAPH, "gp-2d", group=group, head_groups=2)
