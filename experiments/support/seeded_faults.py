@@ -71,7 +71,7 @@ def run(limit: int, only: str, out: Path) -> str | None:
         faults = list(islice((fault for fault in _mixed(jobs) if re.search(only, fault.name)), limit))
         print(f"Injecting {len(faults):,} faults. Each is logged in {log}.")
         for fault in faults:
-            if fault.name not in rows:
+            if fault.name not in rows or rows[fault.name]["wrong"]:
                 rows[fault.name] = _row(fault)
                 with log.open("a") as file:
                     print(json.dumps(rows[fault.name]), file=file)
@@ -224,7 +224,13 @@ def _signals(job: TinyJob) -> Iterator[Fault]:
 def _signal(job: TinyJob, number: signal.Signals, target: str, rng: random.Random) -> str:
     job.restore("a store")
     index = rng.randrange(sum(" run" in operation for operation in job.operations["torchrun"]))
-    send = _at(index, lambda: os.kill(forked_commands.pids[_TARGETS.index(target)], number))
+
+    def send_now() -> None:
+        os.kill(forked_commands.pids[_TARGETS.index(target)], number)
+        if target == "torchrun":  # Without a slow file operation, the job mostly ends before its ranks hear of it.
+            time.sleep(rng.choice([0, 1, 1]))
+
+    send = _at(index, send_now)
     ended = job.run("torchrun", lambda operation: send(operation) if " run" in operation else None)
     said, (saved, finished) = _messages(ended), job.epochs()
     _require(ended.status is not None, "it hangs", ended)
