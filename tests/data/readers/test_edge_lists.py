@@ -289,10 +289,14 @@ def test_masks_that_share_a_number_are_one_split():
     assert "row 3, column 'train_mask': '0.5' does not belong in a mask" in refusal(**keys)
 
 
-def test_lists_without_brackets_are_labels_unless_classes_are_asked_for():
-    keys = {"edges": "e.csv", "nodes": {"path": write(Path("n.csv"), "id;y\n1;0,1,1\n2;1,0,0\n3;\n"), "label": "y"}}
-    assert dataset(**keys).labels[:2].tolist() == [[0, 1, 1], [1, 0, 0]]
-    assert dataset(**keys, task="multiclass").classes == ["0,1,1", "1,0,0"]
+def test_labels_that_may_be_lists_are_classes_until_the_advice_is_followed():
+    write(Path("n.csv"), "id;y\n1;0,1,1\n2;1,0,0\n3;\n")
+    command = f"{WITH_NODES} data.nodes.label=y"
+    assert following_advice(command).classes == ["0,1,1", "1,0,0"]
+    assert following_advice(command, "is one class").labels[:2].tolist() == [[0, 1, 1], [1, 0, 0]]
+    data, said = prepare(shlex.split(f"{command} data.task=multiclass"))
+    assert data.classes == ["0,1,1", "1,0,0"]
+    assert "is one class" not in said
 
 
 def test_the_work_on_a_wide_table_is_linear_in_its_columns():

@@ -13,7 +13,7 @@ from gtscale.data.arrays import Array
 from gtscale.data.labels import Labels
 from gtscale.data.messages import quoted_list
 from gtscale.data.readers.tables.batch import Batch, error_at
-from gtscale.data.readers.tables.number_format import MISSING, NUMBER
+from gtscale.data.readers.tables.number_format import BARE_LIST, MISSING, NUMBER
 
 _FIX = "Correct it, or list it in data.unlabelled if it means 'no label'"
 
@@ -53,6 +53,11 @@ def read_labels(
     known = pc.invert(pc.is_in(text, pa.array(["", "nan", "NaN"]))).to_numpy(zero_copy_only=False)
     codes, classes = _classes(text, text, known, np.zeros(len(text)))
     warnings += _doubts(classes, where)
+    if kind == "auto" and classes and all(re.match(BARE_LIST, name) for name in classes):
+        warnings.append(
+            f"{where}: each cell such as {classes[0]!r} is one class. If they are lists, set data.task=multilabel or "
+            "data.task=regression. If not, data.task=multiclass confirms it."
+        )
     return labels.from_classes(codes, classes, name, kind, where)
 
 

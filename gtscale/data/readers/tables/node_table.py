@@ -48,7 +48,7 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
     ids = distinct_ids(batches, id_column)
     nodes = NodeSet(len(ids), ids=ids, warnings=reading.warnings, lines=table.lines)
     if label_columns:
-        bare_lists = label_kind not in ("binary", "multiclass") and not reading.first_release
+        bare_lists = label_kind in ("multilabel", "regression")  # Otherwise `1 2` may be the name of a class.
         label_widths = {name: width or 1 for name, width in table.widths(label_columns, bare_lists).items()}
         nodes.labels = read_labels(batches, label_widths, label_kind, unlabelled, nodes.warnings)
         if np.isnan(nodes.labels.values).all():
