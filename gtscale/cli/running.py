@@ -51,7 +51,8 @@ def _call(app: typer.Typer, name: str) -> None:
         if "surrogates not allowed" not in str(error):
             raise
         name = next((repr(word) for word in sys.argv if not word.isprintable()), "The name of a file or folder")
-        raise UserError(f"{name} is not UTF-8 text. Rename the file or folder, or set PYTHONUTF8=1.") from None
+        other = "" if sys.getfilesystemencoding() == "utf-8" else ", or set PYTHONUTF8=1"
+        raise UserError(f"{name} is not UTF-8 text. Rename the file or folder{other}.") from None
 
 
 def _run_as_rank(app: typer.Typer, name: str) -> None:

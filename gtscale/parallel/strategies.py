@@ -80,7 +80,8 @@ def shard(
         The `Shard` to pass to operators and layers in place of the graph, with the rows `x[part.nodes]`.
 
     Raises:
-        ValueError: On every rank, if the ranks' graphs or options differ. Only `device` and the edges' order may.
+        ValueError: On every rank, if the ranks' graphs or options differ. `device` may, and so may the edges' order,
+            unless the partition depends on it, as "metis" and "locality" do.
 
     Example:
         >>> import torch, gtscale

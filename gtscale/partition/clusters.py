@@ -46,10 +46,10 @@ def find_clusters(offsets: NDArray[np.int64], sources: NDArray[np.int32]) -> Clu
     return Clusters(order, _joined(np.append(starts, nodes), native.MOST_NODES))
 
 
-def _interruptibly(work: Callable[[], None]) -> None:
+def _interruptibly(work: Callable[[], object]) -> None:
     """Do native `work` on another thread, so that this one stays in Python, where it obeys Ctrl-C."""
     # An executor would wait for the work at exit, and a `ThreadPool` fails where /dev/shm is full or absent.
-    ended: Future[None] = Future()
+    ended: Future[object] = Future()
 
     def run() -> None:
         try:

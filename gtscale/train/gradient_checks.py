@@ -56,10 +56,11 @@ def explain_non_finite(trainer: Trainer, epoch: int, norms: Sequence[float]) -> 
 
 
 def advice_on_diverging(config: Config) -> str:
-    other = "scale the features (data.standardize=true)"
-    if config.data.standardize:
-        other = "set data.standardize=false if the model needs features that are never negative"
-    return f"Lower train.lr, or {other}, in a new run."
+    if not config.data.standardize:
+        return "Lower train.lr, or scale the features (data.standardize=true), in a new run."
+    if config.model.class_ is None:
+        return "Lower train.lr in a new run."
+    return "Lower train.lr, or set data.standardize=false if the model needs features that are never negative."
 
 
 def _first_non_finite(trainer: Trainer, epoch: int) -> tuple[int, str] | None:

@@ -52,7 +52,7 @@ def test_a_run_that_diverges_in_its_last_epoch_has_no_score_and_no_best(command,
 def test_the_advice_never_names_a_setting_that_is_on_already(command):
     job = f"{TRAIN} model.hidden=16 train.lr=1e30 train.epochs=1"
     assert "data.standardize=true" in command(job).err
-    assert "data.standardize=false" in command(f"{job} data.standardize=true output=other").err
+    assert "Lower train.lr in a new run" in command(f"{job} data.standardize=true output=other").err
 
 
 @pytest.mark.parametrize(("task", "value"), [("binary", "inf"), ("multiclass", "-inf"), ("regression", "nan")])

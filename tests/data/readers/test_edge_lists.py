@@ -86,6 +86,9 @@ def following_advice(command, *warnings):
         ("snap.txt", "# source -> target\n1 2 9\n2 3 9\n3 1 9\n", [], TRIANGLE),
         ("snap.txt", "# from user to user\n1 2 8 9\n2 3 8 9\n3 1 8 9\n", [], TRIANGLE),
         ("snap.txt", "# A long licence\n" * 200 + "1 2\n2 3\n3 1\n", [], TRIANGLE),
+        ("snap.txt", "# source to target\n1 2 9\n2 3 9\n3 1 9\n", [], TRIANGLE),
+        ("snap.txt", "# source relation target\n1 9 2\n2 9 3\n3 9 1\n", [], TRIANGLE),
+        ("snap.txt", "# weight from to time\n9 1 2 7\n9 2 3 7\n9 3 1 7\n", [], TRIANGLE),
         ("musae.csv", "id1,id2\n1,2\n2,3\n3,1\n", [], TRIANGLE),
         ("out.konect", "% sym posweighted\n% 3 3 3\n1 2  5 \n2 3  1 \n3 1  2 \n", ["says '% sym"], BOTH_WAYS),
         ("out.konect", "% asym unweighted\n1\t2\n2 3\n  3   1\n", [], TRIANGLE),
@@ -157,6 +160,7 @@ def test_a_folder_in_the_layout_of_geom_gcn():
         ("id,x\n1,1 2.5\n2,\n3,3 0.5\n", [], [[1, 2.5], [2, 1.5], [3, 0.5]]),
         ("Unnamed: 0,id,x,is_train,Val Mask\n0,1,4,1,0\n1,2,5,0,1\n2,3,6,1,0\n", [], [[4], [5], [6]]),
         ("id,x,x\n1,4,7\n2,5,8\n3,6,9\n", [], [[4, 7], [5, 8], [6, 9]]),
+        ("id,x,is_val,is_test\n1,4,1,0\n2,5,0,1\n3,6,0,0\n", [], [[4], [5], [6]]),
         ("id,x,is_valid\n1,4,1\n2,5,0\n3,6,1\n", [], [[4, 1], [5, 0], [6, 1]]),
     ],
 )
@@ -287,6 +291,11 @@ def test_masks_that_share_a_number_are_one_split():
     assert [(x.train + 2 * x.val + 4 * x.test).tolist() for x in found] == [[1, 1, 4], [2, 1, 1]]
     write(Path("n.csv"), "id,train_mask\n1,1\n2,0.5\n3,0\n")
     assert "row 3, column 'train_mask': '0.5' does not belong in a mask" in refusal(**keys)
+
+
+def test_an_unread_label_column_is_pointed_out():
+    write(Path("n.csv"), "id,Label\n1,0\n2,1\n3,0\n")
+    assert following_advice(WITH_NODES, "'label' is not read").classes == ["0", "1"]
 
 
 def test_labels_that_may_be_lists_are_classes_until_the_advice_is_followed():

@@ -115,7 +115,10 @@ class Batch:
             raise self.error(*doubt, problem)
         if was_open and (mark := self.number_format.mark) and not self.number_format.is_continental:
             for name, column in text.items():
-                cells = column.filter(pc.match_substring(column, ",")) if mark == "," else self._list_like(name)
+                if mark == ",":
+                    cells = column.filter(pc.match_substring_regex(column, r"^[-+]?[\d.]+,\d+$"))
+                else:
+                    cells = self._list_like(name)
                 if cells and "," in (cell := cells[0].as_py()):
                     fix = f"set {decimal}='.'" if mark == "," else "put them in square brackets"
                     self.reading.warn(

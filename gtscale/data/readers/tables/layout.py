@@ -14,6 +14,7 @@ COMMENT = r"^[#%]+(\s|$)"  # Unlike `#ai`, this is nobody's id.
 
 _SEPARATORS = (",", "\t", ";", "|", " ")
 _SPACED_CELL = re.compile(r'(?:"[^"]*"|[^ \t\r\n])+')
+_CONNECTIVE = re.compile(r" (<?[-=]+>?|→) |(?<!from) to ", re.IGNORECASE)  # In `from to`, it names a column.
 
 
 class Row(NamedTuple):
@@ -87,10 +88,10 @@ class Layout:
             below = next((k for k in self._plain if k >= row.line), row.line)
             if self._first_release or below == row.line:
                 return False
+            if row.separator == " " and _CONNECTIVE.search(" ".join(row.cells)):
+                return True
             cells = self.row(below, row.separator).cells
-            first, *others = (k for k, cell in enumerate(row.cells) if normalize_name(cell) in wanted)
-            has_word_between = row.separator == " " and others[:1] > [first + 1]
-            return has_word_between or len(cells) < len(row.cells) or any(cells[len(row.cells) :])
+            return len(cells) < len(row.cells) or any(cells[len(row.cells) :])
 
         rows = (self.row(k, separator) for separator in self._separators for k in self._filled)
         return max((row for row in rows if likeness(row)[0] and not is_prose(row)), key=likeness, default=None)

@@ -53,6 +53,8 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
         nodes.labels = read_labels(batches, label_widths, label_kind, unlabelled, nodes.warnings)
         if np.isnan(nodes.labels.values).all():
             nodes.warnings.append(f"{spec.path}: there is no label in {quoted_list(label_columns, 4)}.")
+    elif table.has("label") and "label" not in map(normalize_name, [*roles, *widths]):
+        nodes.warnings.append(f"{spec.path}: the column 'label' is not read. To learn it, set data.nodes.label=label.")
     if (last := ids[-1].as_py()).casefold().strip(":") in _FOOTERS:
         nodes.warnings.append(f"{spec.path}: the last row, {last!r}, is a node. Remove it if it is a sum.")
     if split_columns:
@@ -64,9 +66,9 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
         )
     if widths:
         nodes.features = (batch.features(widths) for batch in table.batches(list(widths)))
-    elif unused := table.others(roles):
+    elif unused := [name for name in table.others(roles) if normalize_name(name) != "label"]:
         first = next(table.batches(unused))
-        numeric = list(islice((x for x in unused if normalize_name(x) != "label" and first.holds_numbers(x)), 4))
+        numeric = list(islice(filter(first.holds_numbers, unused), 4))
         fix = setting("data.nodes.features", numeric) if numeric else "data.nodes.features, once they are numbers"
         nodes.warnings.append(
             f"{spec.path}: no column is a feature. To use {quoted_list(numeric or unused, 4)}, set {fix}."

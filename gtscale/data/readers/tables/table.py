@@ -222,7 +222,7 @@ class Table:
 def _named_like_masks(names: Iterable[str]) -> list[str]:
     """Return the names that could be those of a split's masks. A lone `is_valid` or `test` is not one."""
     found = [name for name in names if MASK_NAME.fullmatch(normalize_name(name))]
-    return found if re.search("train|mask", " ".join(found), re.IGNORECASE) else []
+    return found if len(found) > 1 or re.search("train|mask", " ".join(found), re.IGNORECASE) else []
 
 
 def _column(batch: pa.RecordBatch, names: list[str], position: int) -> pa.Array:
