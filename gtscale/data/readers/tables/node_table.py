@@ -48,11 +48,13 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
     ids = distinct_ids(batches, id_column)
     nodes = NodeSet(len(ids), ids=ids, warnings=reading.warnings, lines=table.lines)
     if label_columns:
-        bare_lists = label_kind not in ("binary", "multiclass") and not reading.first_release
+        bare_lists = label_kind in ("multilabel", "regression")  # Otherwise `1 2` may be the name of a class.
         label_widths = {name: width or 1 for name, width in table.widths(label_columns, bare_lists).items()}
         nodes.labels = read_labels(batches, label_widths, label_kind, unlabelled, nodes.warnings)
         if np.isnan(nodes.labels.values).all():
             nodes.warnings.append(f"{spec.path}: there is no label in {quoted_list(label_columns, 4)}.")
+    elif table.has("label") and "label" not in map(normalize_name, [*roles, *widths]):
+        nodes.warnings.append(f"{spec.path}: the column 'label' is not read. To learn it, set data.nodes.label=label.")
     if (last := ids[-1].as_py()).casefold().strip(":") in _FOOTERS:
         nodes.warnings.append(f"{spec.path}: the last row, {last!r}, is a node. Remove it if it is a sum.")
     if split_columns:
@@ -64,9 +66,9 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
         )
     if widths:
         nodes.features = (batch.features(widths) for batch in table.batches(list(widths)))
-    elif unused := table.others(roles):
+    elif unused := [name for name in table.others(roles) if normalize_name(name) != "label"]:
         first = next(table.batches(unused))
-        numeric = list(islice((x for x in unused if normalize_name(x) != "label" and first.holds_numbers(x)), 4))
+        numeric = list(islice(filter(first.holds_numbers, unused), 4))
         fix = setting("data.nodes.features", numeric) if numeric else "data.nodes.features, once they are numbers"
         nodes.warnings.append(
             f"{spec.path}: no column is a feature. To use {quoted_list(numeric or unused, 4)}, set {fix}."
