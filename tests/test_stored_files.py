@@ -1,5 +1,6 @@
 """What the commands do with damaged files, with outputs that name their inputs, and on a full disk."""
 
+import gc
 import os
 import shutil
 import signal
@@ -213,6 +214,7 @@ def test_no_output_replaces_an_input(trained, refuse):
     assert {path: path.read_bytes() for path in (*Path().glob("*.*"), *Path("parts").iterdir())} == before
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_a_full_disk_leaves_the_earlier_output_and_nothing_else(trained, fill, succeed, refuse, tmp_path):
     outputs = {"out/a.html": "gtscale report run --out", "out/a.svg": f"{PLAN} --plot"}
     outputs |= {f"out/a.{kind}": "gtscale predict run --embeddings --out" for kind in ("csv", "parquet", "xlsx")}
@@ -221,6 +223,7 @@ def test_a_full_disk_leaves_the_earlier_output_and_nothing_else(trained, fill, s
     fill()
     for name, line in outputs.items():
         assert "No space left" in refuse(f"{line} {name}")
+    gc.collect()  # A file that was left open would print a traceback now.
     left = {str(path): path.read_text() for path in Path("out").iterdir() if path.name != "ballast"}
     assert left == dict.fromkeys(outputs, "earlier")
 

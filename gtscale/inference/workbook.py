@@ -1,5 +1,6 @@
 """Writes a table as an Excel workbook, in which text stays text and never becomes a formula."""
 
+import shutil
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, Self
@@ -30,7 +31,9 @@ class WorkbookWriter:
         check_size(len(schema), MAX_COLUMNS, "columns")
         self._scratch = TemporaryDirectory()
         options = {"constant_memory": True, "tmpdir": self._scratch.name, "use_zip64": True}
-        self._book = xlsxwriter.Workbook(path, options)
+        # On a full disk, the library leaves its zip file open, which prints a traceback at exit. So `path` is a copy.
+        self._path, self._draft = path, Path(self._scratch.name, "draft.xlsx")
+        self._book = xlsxwriter.Workbook(self._draft, options)
         self._sheet = self._book.add_worksheet("predictions")
         self._as_text = self._book.add_format({"quote_prefix": True})  # It stays text when the cell is edited, too.
         self._rows = 0
@@ -51,6 +54,7 @@ class WorkbookWriter:
                     self._book.close()
                 except xlsxwriter.exceptions.FileCreateError as failure:
                     raise failure.args[0] from None  # This is the OSError that it wraps.
+                shutil.copyfile(self._draft, self._path)
 
     def _write_row(self, values: Any) -> None:
         check_size(self._rows, MAX_ROWS, "rows")
