@@ -89,6 +89,7 @@ def following_advice(command, *warnings):
         ("snap.txt", "# source to target\n1 2 9\n2 3 9\n3 1 9\n", [], TRIANGLE),
         ("snap.txt", "# source relation target\n1 9 2\n2 9 3\n3 9 1\n", [], TRIANGLE),
         ("snap.txt", "# weight from to time\n9 1 2 7\n9 2 3 7\n9 3 1 7\n", [], TRIANGLE),
+        ("spaced-ids.tsv", "1 2\t3 4\n3 4\t5 6\n", ["its spaces and its tabs"], [("1 2", "3 4"), ("3 4", "5 6")]),
         ("musae.csv", "id1,id2\n1,2\n2,3\n3,1\n", [], TRIANGLE),
         ("out.konect", "% sym posweighted\n% 3 3 3\n1 2  5 \n2 3  1 \n3 1  2 \n", ["says '% sym"], BOTH_WAYS),
         ("out.konect", "% asym unweighted\n1\t2\n2 3\n  3   1\n", [], TRIANGLE),
@@ -291,6 +292,16 @@ def test_masks_that_share_a_number_are_one_split():
     assert [(x.train + 2 * x.val + 4 * x.test).tolist() for x in found] == [[1, 1, 4], [2, 1, 1]]
     write(Path("n.csv"), "id,train_mask\n1,1\n2,0.5\n3,0\n")
     assert "row 3, column 'train_mask': '0.5' does not belong in a mask" in refusal(**keys)
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_compressed_copy_of_a_part_is_not_read_again(suffix):
+    Path("parts").mkdir()
+    Path("parts/e.csv").write_text(LINKS)
+    Path(f"parts/e.csv{suffix}").write_bytes(PACKERS[suffix](LINKS.encode()))
+    data, said = prepare(["data.edges=parts"])
+    assert named_edges(data) == TRIANGLE
+    assert f"are not read: 'e.csv{suffix}'" in said
 
 
 def test_an_unread_label_column_is_pointed_out():

@@ -85,6 +85,11 @@ class CsvFile:
                 f"{self.path}, row {len(self.preamble) + 1}: {top.strip()[:80]!r} can be cut in two ways. "
                 f"Set {other}, or {self._key}.separator=',' if commas separate the cells."
             )
+        if not self._spec.separator and self.separator == " " and re.search(r"\d +\d.*\t\S", top):
+            self._reading.warn(
+                f"{self.path}: {top.strip()[:80]!r} is cut at its spaces and its tabs. If only tabs separate the "
+                f"cells, set {self._key}.separator=tab. If not, {self._key}.separator=space confirms it."
+            )
         rows = (self.layout.row(k, self.separator) for k, x in enumerate(self.preamble) if not re.match(COMMENT, x))
         full = [self.preamble[row.line] for row in rows if 1 < sum(map(bool, row.cells)) == len(self.layout.top.cells)]
         self._warn_of_left_out(full, "Move data below the header" if self._spec.header else _QUOTE_IDS)

@@ -23,6 +23,7 @@ from gtscale.data.readers.tables.number_format import NUMBER, NumberFormat
 from gtscale.data.readers.tables.reading import Reading
 from gtscale.data.table_files import table_parts
 from gtscale.errors import UserError, as_user_error, explain_os_errors
+from gtscale.registry.readers import COMPRESSIONS
 
 _PANDAS_INDEX = "__index_level_"  # The column in which pandas saves an index that has no name.
 _PANDAS_CSV_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")  # What it calls such a column once it has read it back.
@@ -101,9 +102,7 @@ class Table:
 
     def __init__(self, spec: TableFile, key: str, expected: Sequence[str], reading: Reading | None = None) -> None:
         self.spec, self.key, self.reading = spec, key, reading or Reading()
-        paths = [path for path in table_parts(spec.path, f"{key}.path") if path.stat().st_size]
-        if self.reading.first_release:
-            paths = [path for path in paths if path.suffix.lower() != ".xz"]
+        paths = _files_to_read(spec, key, self.reading)
         self._files = [_open(path, spec, key, [*expected, *spec.features], self.reading) for path in paths]
         self._parts = [part for part in self._files if part.columns]
         if not self._parts:
@@ -217,6 +216,21 @@ class Table:
         self.lines.clear()
         for file in self._files:
             self.lines.update(file.lines)
+
+
+def _files_to_read(spec: TableFile, key: str, reading: Reading) -> list[Path]:
+    """Return the table's parts, without empty files and without a compressed part that lies beside its own content."""
+    paths = [path for path in table_parts(spec.path, f"{key}.path") if path.stat().st_size]
+    if reading.first_release:
+        return [path for path in paths if path.suffix.lower() != ".xz"]
+    found = set(paths)
+    copies = {path for path in paths if path.suffix.lower() in COMPRESSIONS and path.with_suffix("") in found}
+    if copies:
+        reading.warn(
+            f"{spec.path}: these are taken for compressed copies of other parts, and are not read: "
+            f"{quoted_list(sorted(path.name for path in copies))}. Rename any that holds other rows."
+        )
+    return [path for path in paths if path not in copies]
 
 
 def _named_like_masks(names: Iterable[str]) -> list[str]:
