@@ -86,7 +86,10 @@ def following_advice(command, *warnings):
         ("snap.txt", "# source -> target\n1 2 9\n2 3 9\n3 1 9\n", [], TRIANGLE),
         ("snap.txt", "# from user to user\n1 2 8 9\n2 3 8 9\n3 1 8 9\n", [], TRIANGLE),
         ("snap.txt", "# A long licence\n" * 200 + "1 2\n2 3\n3 1\n", [], TRIANGLE),
-        ("snap.txt", "# source to target\n1 2 9\n2 3 9\n3 1 9\n", [], TRIANGLE),
+        ("snap.txt", "# source to target\n1 2 9\n2 3 9\n3 1 9\n", ["is a comment"], TRIANGLE),
+        ("snap.txt", "# source node target node\n1 2 8 9\n2 3 8 9\n3 1 8 9\n", [], TRIANGLE),
+        ("snap.txt", "# weight to from\n9 2 1\n9 3 2\n9 1 3\n", [], TRIANGLE),
+        ("snap.txt", "# from time to weight\n1 7 2 9\n2 7 3 9\n3 7 1 9\n", [], TRIANGLE),
         ("snap.txt", "# source relation target\n1 9 2\n2 9 3\n3 9 1\n", [], TRIANGLE),
         ("snap.txt", "# weight from to time\n9 1 2 7\n9 2 3 7\n9 3 1 7\n", [], TRIANGLE),
         ("spaced-ids.tsv", "1 2\t3 4\n3 4\t5 6\n", ["its spaces and its tabs"], [("1 2", "3 4"), ("3 4", "5 6")]),
@@ -302,6 +305,9 @@ def test_a_compressed_copy_of_a_part_is_not_read_again(suffix):
     data, said = prepare(["data.edges=parts"])
     assert named_edges(data) == TRIANGLE
     assert f"are not read: 'e.csv{suffix}'" in said
+    Path("parts/e.csv").unlink()
+    Path("parts/e.csv.gz").write_bytes(gzip.compress(LINKS.encode()))
+    assert named_edges(prepare(["data.edges=parts"])[0]) == TRIANGLE
 
 
 def test_an_unread_label_column_is_pointed_out():

@@ -14,7 +14,7 @@ COMMENT = r"^[#%]+(\s|$)"  # Unlike `#ai`, this is nobody's id.
 
 _SEPARATORS = (",", "\t", ";", "|", " ")
 _SPACED_CELL = re.compile(r'(?:"[^"]*"|[^ \t\r\n])+')
-_CONNECTIVE = re.compile(r" (<?[-=]+>?|→) |(?<!from) to ", re.IGNORECASE)  # In `from to`, it names a column.
+_ARROW = re.compile(r"<?[-=]+>?|→")
 
 
 class Row(NamedTuple):
@@ -43,6 +43,7 @@ class Layout:
     Attributes:
         top: The header or, if there is none, the first row.
         is_named: Whether the header holds an expected name.
+        may_be_prose: Whether that header is a comment with spaces, whose words need not each name a column.
         rows: The cells of the first rows below the header.
     """
 
@@ -61,6 +62,7 @@ class Layout:
         named = self._named_header(wanted) if spec.header else None
         self.is_named = named is not None
         self.top = named or (self._first_full_row() if spec.header else self._first_row()) or Row(",", 0, [])
+        self.may_be_prose = self.is_named and self.top.separator == " " and self.top.line not in self._plain
         self.rows = [self.row(k, self.top.separator).cells for k in self._plain if k >= self.top.line + spec.header]
 
     def row(self, line: int, separator: str) -> Row:
@@ -84,11 +86,12 @@ class Layout:
             return len(wanted.intersection(map(normalize_name, row.cells))), row.separator != " "
 
         def is_prose(row: Row) -> bool:
-            """Tell whether a comment, such as `# source to target`, only mentions the columns."""
+            """Tell whether a comment, such as `# source -> target` or `# from user to user`, only mentions the columns."""
             below = next((k for k in self._plain if k >= row.line), row.line)
             if self._first_release or below == row.line:
                 return False
-            if row.separator == " " and _CONNECTIVE.search(" ".join(row.cells)):
+            repeats_a_word = len(set(row.cells)) < len(row.cells)
+            if row.separator == " " and (repeats_a_word or any(map(_ARROW.fullmatch, row.cells))):
                 return True
             cells = self.row(below, row.separator).cells
             return len(cells) < len(row.cells) or any(cells[len(row.cells) :])

@@ -175,6 +175,11 @@ class Table:
             raise UserError(f"{where} looks like data. Set {header}=false, or {header}=true if it names the columns.")
         elif looks == "data" or (looks == "either" and not is_chosen):
             self.reading.warn(f"{where} is taken for the header. If it is data, set {header}=false.")
+        elif part.layout.may_be_prose and not is_chosen and list(ids) != self.columns[: len(ids)]:
+            self.reading.warn(
+                f"{where} is a comment, whose words are taken for the names of the columns. If they are not, set "
+                f"{header}=false. If they are, {header}=true confirms it."
+            )
 
     def _has_number_as_name(self) -> bool:
         """Tell whether the config gives a column by a number that cannot be a position, such as pandas' `0`."""
@@ -219,18 +224,19 @@ class Table:
 
 
 def _files_to_read(spec: TableFile, key: str, reading: Reading) -> list[Path]:
-    """Return the table's parts, without empty files and without a compressed part that lies beside its own content."""
+    """Return the table's parts, without empty files, and only the first of those that differ just in compression."""
     paths = [path for path in table_parts(spec.path, f"{key}.path") if path.stat().st_size]
     if reading.first_release:
         return [path for path in paths if path.suffix.lower() != ".xz"]
-    found = set(paths)
-    copies = {path for path in paths if path.suffix.lower() in COMPRESSIONS and path.with_suffix("") in found}
-    if copies:
+    firsts: dict[Path, Path] = {}
+    for path in paths:
+        firsts.setdefault(path.with_suffix("") if path.suffix.lower() in COMPRESSIONS else path, path)
+    if copies := sorted(path.name for path in set(paths) - set(firsts.values())):
         reading.warn(
             f"{spec.path}: these are taken for compressed copies of other parts, and are not read: "
-            f"{quoted_list(sorted(path.name for path in copies))}. Rename any that holds other rows."
+            f"{quoted_list(copies)}. Rename any that holds other rows."
         )
-    return [path for path in paths if path not in copies]
+    return list(firsts.values())
 
 
 def _named_like_masks(names: Iterable[str]) -> list[str]:
