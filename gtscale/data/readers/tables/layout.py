@@ -86,7 +86,7 @@ class Layout:
             return len(wanted.intersection(map(normalize_name, row.cells))), row.separator != " "
 
         def is_prose(row: Row) -> bool:
-            """Tell whether a comment, such as `# source -> target` or `# from user to user`, only mentions the columns."""
+            """Tell whether a comment only mentions the columns, as `# source -> target` does."""
             below = next((k for k in self._plain if k >= row.line), row.line)
             if self._first_release or below == row.line:
                 return False
