@@ -19,6 +19,7 @@ nav:
       - Global attention: global-attention.md
       - Use any PyG layer: pyg-layers.md
       - Use the layers and operators: operators.md
+      - Compare settings: sweeps.md
       - Write predictions: predict.md
       - Train on several devices: strategies.md
       - Order the nodes: node-order.md

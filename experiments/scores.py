@@ -6,12 +6,10 @@ The graphs are read from graphs/ under $GTSCALE_TEST_DATA. The runs stay in the 
 on where it was interrupted.
 """
 
-import json
 import subprocess
 import sys
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from experiments.support import harness
 
@@ -24,23 +22,18 @@ CASES = {
 }
 
 
-def train(case: str, split: int, folder: Path) -> dict[str, Any]:
-    """Run the command as a user would, and return the run's summary."""
-    (config, *overrides), output = CASES[case], folder / f"{case}-{split}"
-    job = [f"data.root={harness.data_folder() / 'graphs'}", "data.download=false", f"data.split={split}"]
-    command = [sys.executable, "-m", "gtscale", "train", str(harness.ROOT / "configs" / config)]
-    subprocess.run([*command, *job, *overrides, f"output={output}"], stdout=subprocess.DEVNULL, check=True)
-    return json.loads((output / "summary.json").read_text())
-
-
 def scores(case: str, splits: range, folder: Path) -> harness.Row:
-    runs = [train(case, split, folder) for split in splits]
+    config, *overrides = CASES[case]
+    data = [f"data.root='{harness.data_folder() / 'graphs'}'", "data.download=false"]
+    job = [str(harness.ROOT / "configs" / config), *data, *overrides, f"data.split={','.join(map(str, splits))}"]
+    subprocess.run([sys.executable, "-m", "gtscale", "sweep", *job, f"--out={folder / case}"], check=True)
+    runs = harness.read_csv(folder / case / "results.csv")
     return {
         "case": case,
         "metric": runs[0]["metric"],
-        "mean val": fmean(run["val"] for run in runs),
-        **{f"test, split {split}": run["test"] for split, run in zip(splits, runs, strict=True)},
-        "mean test": fmean(run["test"] for run in runs),
+        "mean val": fmean(float(run["val"]) for run in runs),
+        **{f"test, split {run['data.split']}": float(run["test"]) for run in runs},
+        "mean test": fmean(float(run["test"]) for run in runs),
     }
 
 

@@ -39,6 +39,7 @@ NOT_RUN = {
     "builds the site, as a test below does": r"^mkdocs ",
     "only changes the shell": r"^(export|source) ",
     "needs Slurm or other hosts; test_launch_scripts.py runs these scripts": r"^(sbatch |launch/)",
+    "starts a process for each of many runs; tests/sweep checks its grid": r"gtscale sweep ",
     "is a benchmark": r"^python -m experiments\.",
     "downloads a large graph": r"gtscale (train|prepare|verify) .*(ogbn-|reddit)",
 }
