@@ -71,7 +71,7 @@ def predict(
 
     With `attention`, the attention weights of every edge go to that file.
     """
-    weights, stored = read_best(run / "best.safetensors")
+    weights, stored, task_state = read_best(run / "best.safetensors")
     own, console = _for_this_launch(run), Console(job.is_main)
     # A regression's outputs are scaled by the labels of the training nodes, so the run's split stays.
     data = config.data.model_copy(update={"split": own.data.split, "fractions": own.data.fractions})
@@ -96,6 +96,7 @@ def predict(
     if attention is not None:
         check_rows(attention, dataset.num_edges)
     trainer = Trainer(config, dataset, job)
+    trainer.task.load_state(task_state)
     try:
         trainer.model.load_state_dict(weights)
     except RuntimeError as error:

@@ -35,6 +35,7 @@ class Best(BaseModel):
     epoch: int = 0
     val: float | None = None
     test: float | None = None
+    task: dict[str, Any] = {}  # `Task.state` at that epoch
 
     def is_beaten_by(self, val: float | None, higher_is_better: bool) -> bool:
         return self.val is None or (val is not None and (val > self.val if higher_is_better else val < self.val))
@@ -114,6 +115,7 @@ class Checkpoint(NamedTuple):
 class BestWeights(NamedTuple):
     weights: Tensors
     job: dict[str, Any]  # as in `State`; at least "graph", the fingerprint of the graph
+    task: dict[str, Any]  # for `Task.load_state`; empty if the weights were saved without it
 
 
 def decode_state(content: bytes, folder: Path) -> State:
@@ -154,6 +156,7 @@ def newest_first(folder: Path) -> list[tuple[int, Path]]:
 def encode_best(weights: Tensors, state: State) -> bytes:
     """Return the content of best.safetensors, which names the weights as the model's `state_dict` does."""
     about = {"epoch": state.best.epoch, "graph": state.job["graph"], "job": json.dumps(state.job)}
+    about["task"] = json.dumps(state.best.task)
     content = _encode(weights, format_version=WEIGHTS_VERSION, **about, checksum=_UNSEALED)
     return _with_checksum(content, _UNSEALED, _digest(content))
 
@@ -172,7 +175,7 @@ def read_best(path: Path) -> BestWeights:
         if checksum := metadata.get("checksum"):
             if checksum != _digest(_with_checksum(content, checksum, _UNSEALED)):
                 raise ValueError("it does not match its checksum")
-            return BestWeights(weights, json.loads(metadata["job"]))
+            return BestWeights(weights, json.loads(metadata["job"]), json.loads(metadata.get("task", "{}")))
         job = {}
         if saved := newest_whole(path.parent):
             state, tensors = Checkpoint.decode(saved, path.parent)
@@ -180,7 +183,7 @@ def read_best(path: Path) -> BestWeights:
             if is_of_that_epoch and _encode(weights) != _encode(strip_prefix(tensors, "best/")):
                 raise ValueError("it differs from the copy in the checkpoint")
             job = state.job
-        return BestWeights(weights, job | {"graph": metadata["graph"]})
+        return BestWeights(weights, job | {"graph": metadata["graph"]}, {})
     except UserError:
         raise
     except (SafetensorError, OSError, ValueError, KeyError) as error:

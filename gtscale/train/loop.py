@@ -175,7 +175,7 @@ class TrainingLoop:
             raise UserError(f"{error} So epoch {record.epoch} has no score. {best}{advice}") from None
         record.val, record.test, state.evaluated = scores["val"], scores["test"], record.epoch
         if state.best.is_beaten_by(record.val, self.trainer.task.higher_is_better):
-            state.best = Best(epoch=record.epoch, val=record.val, test=record.test)
+            state.best = Best(epoch=record.epoch, val=record.val, test=record.test, task=self.trainer.task.state())
             if self._folder is not None:
                 self._best_weights = snapshot(self.trainer.model.state_dict())
                 self._folder.save_best(self._best_weights, state)

@@ -30,6 +30,7 @@ from gtscale.train.batches import Batch
 from gtscale.train.cuda_graph import CapturedGradients
 from gtscale.train.rank_data import RankData, load_rank_data
 from gtscale.train.tasks.base import task_class
+from gtscale.train.tasks.factory import make_task
 
 
 class NotFinite(UserError):
@@ -56,7 +57,7 @@ class Trainer:
 
     def __init__(self, config: Config, dataset: Dataset, job: Job, partition: Partition | None = None) -> None:
         self.config, self.dataset, self.job = config, dataset, job
-        self.task = task_class(config, dataset)(dataset, job.device)
+        self.task = make_task(config, dataset, job.device)
         self.model = build_model(config, dataset).to(job.device)
         self.data = load_rank_data(config, self.task, job, partition)
         self.batch: Batch | None = None

@@ -17,6 +17,7 @@ from gtscale.parallel.shard import Shard
 from gtscale.registry.tasks import TASKS
 from gtscale.runtime.job import Job
 from gtscale.runtime.memory import copy_rows
+from gtscale.train.tasks.user_functions import LossFunction, MetricFunction, call_loss, call_metric
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,11 @@ class Targets:
     labelled: Tensor | None  # the places in `labels.flatten()` that are not NaN; None when all are
     counts: list[int]  # the number of such rows on each rank
     in_loss: Tensor | None = None  # for each row, whether the loss reads it; None when it reads all
+
+    def gather(self, read: Callable[[Tensor], Tensor], outputs: Tensor, job: Job) -> tuple[Tensor, Tensor]:
+        """Return what `read` makes of the split's `outputs`, and its labels, from all ranks. Each must call it."""
+        values, labels = (job.collectives.concatenate(x, self.counts) for x in (read(outputs[self.rows]), self.labels))
+        return values, labels
 
 
 class Task(ABC):
@@ -65,6 +71,9 @@ class Task(ABC):
 
     metric: str
     higher_is_better = True
+    # `make_task` sets these.
+    user_loss: LossFunction | None = None
+    user_metric: MetricFunction | None = None
 
     def __init__(self, dataset: Dataset, device: torch.device) -> None:
         self.dataset, self.device = dataset, device
@@ -102,6 +111,13 @@ class Task(ABC):
         """Return for each row whether its outputs are finite enough to be scored, or to become a prediction."""
         return outputs.isfinite().all(1)
 
+    def state(self) -> dict[str, Any]:
+        """Return, as JSON values, what the task has fitted to the labels. It is saved with the best weights."""
+        return {}
+
+    def load_state(self, state: dict[str, Any]) -> None:  # noqa: B027 (most tasks fit nothing)
+        """Take on a run's `state` in place of what was fitted to this graph. That of an early run is empty."""
+
     def warnings(self, split: str) -> list[str]:
         """Return what the user should know about the score on the split "val" or "test"."""
         return [] if getattr(self.dataset, split).any() else [f"the {split} split is empty, so it has no score"]
@@ -126,7 +142,11 @@ class Task(ABC):
             targets: This rank's training targets.
             part: This rank's shard.
         """
-        losses = self.losses(forward(targets.rows), targets.labels)
+        outputs, labels = forward(targets.rows), targets.labels
+        if self.user_loss is None:
+            losses = self.losses(outputs, labels)
+        else:
+            losses = call_loss(self.user_loss, self.dataset.task, outputs, labels, self.scores)
 
         def mean(values: Tensor) -> Tensor:
             return part.mean(values if targets.labelled is None else values.flatten().index_select(0, targets.labelled))
@@ -138,9 +158,12 @@ class Task(ABC):
 
     def evaluate(self, outputs: Tensor, targets: Targets, job: Job) -> float | None:
         """Return the metric over all ranks, given the outputs of all this rank's rows. Every rank must call it."""
-        own = self.predictions(outputs[targets.rows]), targets.labels
-        predictions, labels = (job.collectives.concatenate(x, targets.counts) for x in own)
-        return self.compute_metric(predictions, labels) if len(labels) else None
+        if not sum(targets.counts):
+            return None
+        if self.user_metric is None:
+            return self.compute_metric(*targets.gather(self.predictions, outputs, job))
+        value = call_metric(self.user_metric, self.dataset.task, *targets.gather(self.scores, outputs, job))
+        return job.all_gather(value)[0][0]  # The ranks must agree on the best epoch, even if the metric draws lots.
 
 
 def task_name(config: Config, dataset: Dataset) -> str:

@@ -28,6 +28,13 @@ class Regression(Task):
         self.mean = torch.tensor(mean, dtype=torch.float32, device=device)
         self.std = torch.tensor(np.where(std == 0, 1, std), dtype=torch.float32, device=device)
 
+    def state(self) -> dict[str, Any]:
+        return {"mean": self.mean.tolist(), "std": self.std.tolist()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        if state:
+            self.mean, self.std = self.mean.new_tensor(state["mean"]), self.std.new_tensor(state["std"])
+
     def standardize(self, labels: Tensor) -> Tensor:
         """Return `labels` in the units of the model's outputs, with a finite value for each missing one."""
         return (labels.nan_to_num() - self.mean) / self.std
