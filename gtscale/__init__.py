@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gtscale import nn as nn
+    from gtscale.api.run import Run as Run
+    from gtscale.api.run import load as load
+    from gtscale.api.training import fit as fit
     from gtscale.kernels.graph import Graph as Graph
     from gtscale.nn.dropout import set_step as set_step
     from gtscale.ops import attention as attention
@@ -25,10 +28,13 @@ __version__ = "0.1.0"
 
 _PATHS = {
     "Graph": "gtscale.kernels.graph:Graph",
+    "Run": "gtscale.api.run:Run",
     "Shard": "gtscale.parallel.shard:Shard",
     "attention": "gtscale.ops:attention",
     "edge_softmax": "gtscale.ops:edge_softmax",
     "fetch": "gtscale.parallel.across_nodes:fetch",
+    "fit": "gtscale.api.training:fit",
+    "load": "gtscale.api.run:load",
     "nn": "gtscale.nn:",
     "reduce": "gtscale.parallel.across_nodes:reduce",
     "sddmm": "gtscale.ops:sddmm",

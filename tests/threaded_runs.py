@@ -78,9 +78,9 @@ def runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     build, lock = trainer.build_model, threading.Lock()
 
-    def build_in_turn(*arguments):  # Threads share torch's generator.
+    def build_in_turn(*arguments, **options):  # Threads share torch's generator.
         with lock:
-            return build(*arguments)
+            return build(*arguments, **options)
 
     monkeypatch.setattr(trainer, "build_model", build_in_turn)
     # The planner's probe would double these tests' time.

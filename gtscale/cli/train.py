@@ -9,8 +9,8 @@ def train(words: JobArguments = None) -> None:
     config = load_job(words)
     reuse_buffers_on_cpu(config)  # It must come before the imports that load torch.
 
+    from gtscale.api import training
     from gtscale.runtime.job import join
-    from gtscale.train import run
 
     with join(config) as job:
-        run.train(config, job)
+        training.train(config, job)

@@ -4,7 +4,10 @@ Scalars stay text until the schema says what they are. So `1e-3` is a number whe
 named `no` or `007` keeps its spelling, and `true` never passes for 1.
 """
 
+import json
+import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -129,8 +132,25 @@ class Document:
             raise UserError(f"{path} is not UTF-8 text. Give a YAML config, saved as UTF-8.") from None
         return document
 
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> "Document":
+        """Take what a YAML file would hold from a dict, whose values may also be paths and NumPy's numbers."""
+        document = cls("The config")
+        try:
+            root = _Loader(json.dumps(values, default=_plain, ensure_ascii=False)).get_single_node()
+        except (TypeError, ValueError, yaml.YAMLError) as error:
+            raise UserError(
+                f"The config cannot be read ({getattr(error, 'problem', error)}). It takes text, numbers, paths, lists "
+                "and dicts. Give DataFrames, models and functions as arguments of their own, such as data=."
+            ) from None
+        document.values = document._value(root, (), document.name)
+        document._places, document._overrides = document._overrides, {}
+        return document
+
     def override(self, text: str) -> None:
         """Apply one `dotted.key=value`. A mapping is merged into the one it meets."""
+        if not isinstance(text, str):
+            raise UserError(f"An override is of type {type(text).__name__}. Write it as text, as in 'train.epochs=50'.")
         place = f"Override {text}"
         dotted, equals, value = (part.strip() for part in text.partition("="))
         key = tuple(dotted.split("."))
@@ -207,6 +227,17 @@ class Document:
             (self._overrides if override else self._places)[inner] = place(name)
             values[name.value] = self._value(value, inner, override)
         return values
+
+
+def _plain(value: Any) -> Any:
+    """Return a value that JSON does not know as one that it does."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
 
 
 def _merged(old: Any, new: Any) -> Any:

@@ -1,9 +1,10 @@
 """Read a YAML file and its overrides into a checked `Config`, and write a `Config` back as YAML."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -31,11 +32,13 @@ _EXPECTED = {
 }
 
 
-def load_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:
+def load_config(
+    path: str | os.PathLike[str] | Mapping[str, Any] | Config | None, overrides: Sequence[str] = ()
+) -> Config:
     """Read a job's config, apply overrides to it, and check the result.
 
     Args:
-        path: The YAML file, or None to start from the defaults.
+        path: The YAML file, its content as a dict, a config to change, or None to start from the defaults.
         overrides: Changes of the form `dotted.key=value`, as on the command line. Later ones win.
 
     Returns:
@@ -51,7 +54,7 @@ def load_config(path: Path | None, overrides: Sequence[str] = ()) -> Config:
         >>> config.train.lr, config.model.layers
         (0.001, 3)
     """
-    document = Document("The command line") if path is None else Document.read(Path(path))
+    document = _document(path)
     is_spelled_out = spells_out_defaults(document)
     for override in overrides:
         document.override(override)
@@ -93,11 +96,25 @@ def dump_config(config: Config) -> str:
     """
     values = config.model_dump(by_alias=True)
     values["data"] = {key: value for key, value in values["data"].items() if value is not None}
+    if not config.objects.digests:
+        del values["objects"]
     if (cluster := config.parallel.cluster) and os.path.isfile(cluster):  # noqa: PTH113 (never raises)
         values["parallel"]["cluster"] = Path(cluster)
     if pins := pinned_keys(config):
         values[PINNED] = pins
     return yaml.dump({"version": VERSION, **values}, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _document(source: Any) -> Document:
+    if source is None:
+        return Document("The command line")
+    if isinstance(source, Config):
+        return Document.of(source.model_dump(by_alias=True, exclude_unset=True))
+    if isinstance(source, Mapping):
+        return Document.of(source)
+    if not isinstance(source, str | os.PathLike):
+        raise UserError(f"The config is of type {type(source).__name__}. Give the path of a YAML file, or a dict.")
+    return Document.read(Path(source))
 
 
 def _drop_replaced_source(document: Document) -> None:

@@ -7,6 +7,7 @@ from pydantic import AfterValidator, Field, model_validator
 
 from gtscale.config.data import DataConfig
 from gtscale.config.fields import Count, Location, Section
+from gtscale.config.objects import Objects
 from gtscale.config.roles import Role
 from gtscale.registry.layers import LAYERS
 
@@ -174,3 +175,5 @@ class Config(Section):
     """How to divide the work among the ranks."""
     output: Annotated[Location | None, Role.REPEAT] = None
     """The run folder. By default it is `runs/<graph>-<hash of the job>`."""
+    objects: Objects = Objects()
+    """The Python objects that `gtscale.fit` was given."""

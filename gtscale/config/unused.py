@@ -70,6 +70,8 @@ def unused_in_any_launch(config: Config) -> Reasons:
     if parallel.strategy == "gp-2d" and parallel.head_groups is None:
         found.pop("model.heads", None)  # It shapes the grid.
 
+    if config.objects.optimizer is not None:
+        found |= because("the optimiser that was given has its own", "train", "lr weight_decay")
     if train.warmup >= train.epochs:
         found |= because("the warm-up lasts the whole run", "train", "schedule")
     if parallel.assignment is not None:

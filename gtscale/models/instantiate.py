@@ -1,5 +1,6 @@
-"""Finds the class that `model.class` names, and makes a model of it with `model.args`."""
+"""Makes the user's own model: from the class that `model.class` names, or from what `gtscale.fit` was given."""
 
+import copy
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +14,7 @@ from torch import nn
 
 from gtscale.config import Config
 from gtscale.data import Dataset
-from gtscale.errors import UserError
+from gtscale.errors import UserError, as_user_error
 from gtscale.models.edge_features import edge_dim_of
 
 
@@ -33,14 +34,23 @@ class ModelSizes(NamedTuple):
         return cls(dataset.features.shape[1], head_width, edge_dim, dataset.task, dataset.weight_map, dataset.num_nodes)
 
 
-def instantiate(config: Config, sizes: ModelSizes, install_advice: Mapping[str, str]) -> nn.Module:
+def instantiate(
+    config: Config, sizes: ModelSizes, install_advice: Mapping[str, str], shares_weights: bool = False
+) -> nn.Module:
     """Call the user's class with `model.args`, and with those of the graph's sizes that it has arguments for.
 
     `install_advice` says, by the name of a package, what to tell a user whose class imports it when it is missing.
+    A module that was given ready-made is copied, so that converting it leaves the user's own as it is. With
+    `shares_weights`, the two have the same parameters and buffers, and training the copy trains both.
     """
     _refuse_built_in_options(config)
     name = str(config.model.class_)
-    make = _find(name, install_advice)
+    make = config.objects.get("model")
+    if isinstance(make, nn.Module):
+        if config.model.args:
+            raise UserError("model.args cannot change a model that is already made. Give its class instead.")
+        return copy_of(make, shares_weights)
+    make = make or _find(name, install_advice)
     if not callable(make):
         raise UserError(f"model.class {name} is a {type(make).__name__}. Name a class or a function.")
     offered = {"in_channels": sizes.in_channels, "out_channels": sizes.out_channels, "edge_dim": sizes.edge_dim}
@@ -58,9 +68,18 @@ def instantiate(config: Config, sizes: ModelSizes, install_advice: Mapping[str, 
     return model
 
 
+def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:
+    """Return a copy of the user's module, which is on the CPU unless it shares the weights of the original."""
+    shared = {id(x): x for x in (*model.parameters(), *model.buffers())} if shares_weights else {}
+    fix = "Give its class, or a function that makes it."
+    with as_user_error(f"{type(model).__name__} cannot be copied", fix, TypeError, RuntimeError):
+        twin = copy.deepcopy(model, shared)
+    return twin if shares_weights else twin.cpu()
+
+
 def import_model(config: Config) -> None:
     """Import the module of the user's class, if there is one. Any failure is left for `instantiate` to explain."""
-    if config.model.class_ is not None:
+    if config.model.class_ is not None and config.objects.model is None:
         with suppress(Exception):
             _find(config.model.class_, {})
 

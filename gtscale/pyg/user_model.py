@@ -24,10 +24,10 @@ from gtscale.pyg.layers.message_passing import is_adapted
 PYG_EXTRA = "PyG is optional and not installed. Run `pip install torch-geometric`"
 
 
-def make_model(config: Config, sizes: ModelSizes) -> nn.Module:
+def make_model(config: Config, sizes: ModelSizes, shares_weights: bool = False) -> nn.Module:
     """Build the built-in model or the user's. It is called as `model(features, part, *edge_attr)`."""
     if config.model.class_ is not None:
-        return build_user_model(config, sizes)
+        return build_user_model(config, sizes, shares_weights=shares_weights)
     if config.model.args:
         raise UserError("model.args is for your own model. Either name it in model.class, or remove model.args.")
     return GraphModel(
@@ -41,7 +41,10 @@ def make_model(config: Config, sizes: ModelSizes) -> nn.Module:
 
 
 def build_user_model(
-    config: Config, sizes: ModelSizes, instead_of_convert: Callable[[nn.Module], nn.Module] | None = None
+    config: Config,
+    sizes: ModelSizes,
+    instead_of_convert: Callable[[nn.Module], nn.Module] | None = None,
+    shares_weights: bool = False,
 ) -> nn.Module:
     """Make the model that `model.class` names, and adapt it to the trainer's `model(features, part, *edge_attr)`.
 
@@ -49,7 +52,7 @@ def build_user_model(
     gives `instead_of_convert` to get the model as PyG runs it.
     """
     name, edge_dim = config.model.class_, sizes.edge_dim
-    model = instantiate(config, sizes, install_advice={"torch_geometric": PYG_EXTRA})
+    model = instantiate(config, sizes, {"torch_geometric": PYG_EXTRA}, shares_weights)
     batch = signature(model.forward).parameters.get("batch")
     needs_batch = batch is not None and batch.default is batch.empty
     edges, takes_labels = _edge_argument(model, name, edge_dim), bool(config.model.label_input)

@@ -71,6 +71,19 @@ class Job:
         """Wait until every rank has called this."""
         self.all_gather(0)
 
+    @contextmanager
+    def raising_together(self) -> Iterator[None]:
+        """Raise on every rank if the block, which calls no collective, raises on the main rank."""
+        try:
+            yield
+        except Exception as error:
+            is_mistake = isinstance(error, UserError)
+            self.broadcast(json.dumps([is_mistake, str(error) if is_mistake else repr(error)]).encode())
+            raise
+        if failure := self.broadcast(b""):
+            is_mistake, text = json.loads(failure)
+            raise UserError(text) if is_mistake else RuntimeError(f"rank 0 raised {text}")
+
     def _tensor(self, content: bytes) -> torch.Tensor:
         return torch.tensor(np.frombuffer(content, np.uint8), device=self.device)
 
@@ -83,14 +96,7 @@ def join(config: Config) -> Iterator[Job]:
     another rank fails.
     """
     launched = torchrun.is_launched()
-    if torchrun.world_size() > 1 and not launched:
-        raise UserError(
-            f"WORLD_SIZE is {torchrun.world_size()}, but there is no {', '.join(torchrun.missing_variables())}. "
-            "Launch with torchrun, or unset WORLD_SIZE for one rank."
-        )
-    device, backend = choose_device(config)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    device, backend = own_device(config)
     loop_state = LoopState()
     with handle_stop_signals(loop_state, has_watchdog=launched):
         if not launched:
@@ -98,7 +104,7 @@ def join(config: Config) -> Iterator[Job]:
             return
         watchdog = Watchdog(loop_state, config.parallel.timeout)
         watchdog.start()
-        job = Job(connect(_init_process_group(config, device, backend), device), device, loop_state)
+        job = Job(connect(init_process_group(config, device, backend), device), device, loop_state)
         yield job
         # An error skips the rest, which would wait for ranks that are not coming.
         job.barrier()
@@ -108,8 +114,22 @@ def join(config: Config) -> Iterator[Job]:
             dist.destroy_process_group()
 
 
+def own_device(config: Config) -> tuple[torch.device, str]:
+    """Check the launch, make this rank's device the current one, and return what `choose_device` does."""
+    if torchrun.world_size() > 1 and not torchrun.is_launched():
+        raise UserError(
+            f"WORLD_SIZE is {torchrun.world_size()}, but there is no {', '.join(torchrun.missing_variables())}. "
+            "Launch with torchrun, or unset WORLD_SIZE for one rank."
+        )
+    device, backend = choose_device(config)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return device, backend
+
+
 @waiting()
-def _init_process_group(config: Config, device: torch.device, backend: str) -> dist.ProcessGroup | None:
+def init_process_group(config: Config, device: torch.device, backend: str) -> dist.ProcessGroup | None:
+    """Make torch's default process group from torchrun's variables, or return None if there is one rank."""
     rank, world_size = torchrun.global_rank(), torchrun.world_size()
     if world_size == 1:
         return None

@@ -28,10 +28,11 @@ class Stopped(BaseException):
 
 
 @contextmanager
-def handle_stop_signals(loop_state: LoopState, has_watchdog: bool) -> Iterator[None]:
+def handle_stop_signals(loop_state: LoopState, has_watchdog: bool, goes_on: bool = False) -> Iterator[None]:
     """Record the `STOP_SIGNALS` in `loop_state` during the block. One that is ignored, as under nohup, stays so.
 
     A process without a watchdog raises `Stopped` at once if it has nothing to save, or at a second Ctrl-C.
+    `goes_on` says that the process may outlive an exception in the block, as a script can.
     """
 
     def record(number: int, _: object) -> None:
@@ -47,7 +48,7 @@ def handle_stop_signals(loop_state: LoopState, has_watchdog: bool) -> Iterator[N
     try:
         yield
     except BaseException:
-        if has_watchdog:  # The rank must outlive torchrun's SIGTERM to say why the job ends.
+        if has_watchdog and not goes_on:  # The rank must outlive torchrun's SIGTERM to say why the job ends.
             previous.clear()
         raise
     finally:

@@ -3,7 +3,7 @@
 import json
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -18,6 +18,8 @@ from gtscale.runtime.job import Job
 
 WARM_UP_EPOCHS, TRACED_EPOCHS = 2, 3
 Callback = Callable[[EpochRecord], None]
+# Its block begins before the first epoch of a launch, and ends after the summary is saved or the launch has failed.
+Observer = Callable[[], AbstractContextManager[Callback]]
 
 
 @contextmanager

@@ -20,7 +20,12 @@ from gtscale.train.tasks.base import task_name
 
 Description = dict[str, Any]
 
-_CONTENTS = {"graph": "the graph", "split": "the split", "partition": "the partition"}
+_CONTENTS = {
+    "graph": "the graph",
+    "split": "the split",
+    "partition": "the partition",
+    "objects.digests": "the code or a setting of the model, loss, metric or optimiser",
+}
 
 
 def describe(config: Config, dataset: Dataset) -> Description:
@@ -43,7 +48,7 @@ def with_later_keys(stored: Description, current: Description) -> Description:
 
 
 def _settings(config: Config) -> Description:
-    sections = config.model_dump(mode="json", by_alias=True, include={"model", "train", "parallel"})
+    sections = config.model_dump(mode="json", by_alias=True, include={"model", "train", "parallel", "objects"})
     return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
 
 

@@ -27,10 +27,14 @@ _MAY_CHANGE = {"version"} | keys_with(Config, Role.INCIDENTAL, Role.DURATION, Ro
 _TIMED_KEYS = {"model.kernel", "train.precision", "train.device"}
 
 
+def folder_of(config: Config) -> Path:
+    """Return the job's run folder, which may not exist yet."""
+    return config.output or default_folder(config, locate(config.data).name)
+
+
 def load_graph(config: Config, job: Job) -> Dataset:
     """Open the job's graph as the run in its folder read it, if there is one. Every rank must call it."""
-    output = config.output or default_folder(config, locate(config.data).name)
-    found = _last_state(output) if job.is_main else None
+    found = _last_state(folder_of(config)) if job.is_main else None
     return load_as_trained(config.data, job.broadcast(found[1].job["graph"].encode() if found else b"").decode())
 
 
@@ -40,7 +44,9 @@ def starting_point(config: Config, description: Description, folder: RunFolder |
     Only the main rank reads the folder, so the hosts need no shared file system.
     """
     assert config.output is not None
-    content = job.broadcast(b"" if folder is None else folder.last_checkpoint(config))
+    with job.raising_together():
+        content = b"" if folder is None else folder.last_checkpoint(config)
+    content = job.broadcast(content)
     if not content:
         return Checkpoint(State(job=description, ranks=job.world_size), {})
     checkpoint = Checkpoint.decode(content, config.output)

@@ -21,7 +21,7 @@ from gtscale.runtime.job import Job
 from gtscale.runtime.memory import PeakMemory
 from gtscale.train import consistency, resume
 from gtscale.train.batches import WholeGraph
-from gtscale.train.callbacks import open_callbacks
+from gtscale.train.callbacks import Observer, open_callbacks
 from gtscale.train.console import Console
 from gtscale.train.loop import TrainingLoop
 from gtscale.train.model_check import check_model
@@ -31,7 +31,7 @@ from gtscale.train.trainer import Trainer, checked_model_sizes, layers_in_chunks
 from gtscale.train.unused_keys import unused_in_training
 
 
-def train(config: Config, job: Job) -> dict[str, Any]:
+def train(config: Config, job: Job, observer: Observer | None = None) -> dict[str, Any]:
     """Train from the run's last checkpoint, if it has one, and return its summary. Every rank must call it."""
     import_model(config)  # Like torch, the libraries that it imports belong to the baseline of memory.
     memory = PeakMemory(job.device)
@@ -46,8 +46,11 @@ def train(config: Config, job: Job) -> dict[str, Any]:
 
     with ExitStack() as stack:
         console = stack.enter_context(closing(Console(job.is_main)))
-        folder = stack.enter_context(closing(RunFolder(output, console.warn))) if job.is_main else None
+        with job.raising_together():
+            folder = stack.enter_context(closing(RunFolder(output, console.warn))) if job.is_main else None
         start = resume.starting_point(config, description, folder, job)
+        if edited := consistency.differences(description, start.state.job).get("objects.digests"):
+            console.warn(f"{edited} as when {output} was trained: set output=FOLDER for a new run")
         starts_anew = job.is_main and has_default_folder and not start.state.epoch
         if starts_anew and (advice := resume.advice_on_earlier_run(output, description)):
             console.info(advice)
@@ -85,8 +88,9 @@ def train(config: Config, job: Job) -> dict[str, Any]:
                 start.tensors.clear()
                 for warning in trainer.task.warnings("val") + trainer.task.warnings("test"):
                     console.warn(warning)
+                observers = [] if observer is None else [stack.enter_context(observer())]
                 with open_callbacks(config, job, folder, start.state.epoch) as callbacks:
-                    loop.run(WholeGraph(), callbacks)
+                    loop.run(WholeGraph(), [*callbacks, *observers])
                 summary = loop.finish(planned.predicted)
         console.summary(summary, output)
     job.loop_state.epoch = None

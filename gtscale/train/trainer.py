@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from gtscale.config import Config
-from gtscale.config.schema import TrainConfig
 from gtscale.data import Dataset
 from gtscale.errors import UserError
 from gtscale.kernels.precision import products_in
@@ -28,6 +27,7 @@ from gtscale.runtime.allocator import release_buffers
 from gtscale.runtime.job import Job
 from gtscale.train.batches import Batch
 from gtscale.train.cuda_graph import CapturedGradients
+from gtscale.train.optimizer import Optimizer
 from gtscale.train.rank_data import RankData, load_rank_data
 from gtscale.train.tasks.base import task_class
 from gtscale.train.tasks.factory import make_task
@@ -57,15 +57,13 @@ class Trainer:
 
     def __init__(self, config: Config, dataset: Dataset, job: Job, partition: Partition | None = None) -> None:
         self.config, self.dataset, self.job = config, dataset, job
-        self.task = make_task(config, dataset, job.device)
-        self.model = build_model(config, dataset).to(job.device)
+        self.task = make_task(config, dataset, job.device, config.objects.get("loss"), config.objects.get("metric"))
+        self.model = build_model(config, dataset, shares_weights=True).to(job.device)
         self.data = load_rank_data(config, self.task, job, partition)
         self.batch: Batch | None = None
         sync_parameters(self.model, self.data.part)
         self._devices_differ = len(set(job.all_gather(job.device.type == "cpu")[0])) > 1
-        self.optimizer = torch.optim.AdamW(
-            self.model.parameters(), config.train.lr, weight_decay=config.train.weight_decay, fused=True
-        )
+        self.optimizer = Optimizer(config, self.model)
         self._edge_key, self._label_key = (torch.zeros((), dtype=torch.int64, device=job.device) for _ in range(2))
         self._captured: CapturedGradients | None = None
 
@@ -73,11 +71,7 @@ class Trainer:
         """Update the weights once, at the learning rate of `epoch`, without waiting for the device."""
         self._draw_masks(epoch)
         step = self._gradients() if self._captured is None else Step(*self._captured.replay())
-        # The fused optimiser skips its update on this flag, on the device, as it does for a GradScaler.
-        self.optimizer.found_inf = (~step.grad_norm.isfinite()).float()  # type: ignore[attr-defined]
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate(self.config.train, epoch)
-        self.optimizer.step()
+        self.optimizer.step(epoch, step.grad_norm)
         if self._devices_differ:  # A CPU and a GPU round the update differently.
             sync_parameters(self.model, self.data.part)
         return step
@@ -151,10 +145,7 @@ class Trainer:
 
     def tensors(self) -> Tensors:
         """Return copies on the host of the weights and the optimiser's state, named as in a checkpoint."""
-        found = snapshot(self.model.state_dict(), "model/")
-        for name, parameter in self.model.named_parameters():
-            found |= snapshot(self.optimizer.state.get(parameter, {}), f"optimizer/{name}/")
-        return found
+        return snapshot(self.model.state_dict(), "model/") | self.optimizer.tensors()
 
     def load(self, tensors: Tensors) -> None:
         """Load the weights and the optimiser's state from a checkpoint's tensors."""
@@ -165,9 +156,7 @@ class Trainer:
                 f"The checkpoint in {self.config.output} is of another model ({str(error).strip()}). "
                 "Restore that one, or set output=FOLDER for a new run."
             ) from error
-        moments = (strip_prefix(tensors, f"optimizer/{name}/") for name, _ in self.model.named_parameters())
-        state = {place: found for place, found in enumerate(moments) if found}
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
+        self.optimizer.load(tensors)
 
     @property
     def _step_data(self) -> RankData:
@@ -217,14 +206,15 @@ class Trainer:
             torch.cuda.manual_seed(seed)
 
 
-def build_model(config: Config, dataset: Dataset) -> nn.Module:
+def build_model(config: Config, dataset: Dataset, shares_weights: bool = False) -> nn.Module:
     """Build the model that `config` names, on the CPU, so that a seed gives the same weights on every device.
 
     It is called as `model(features, part, *edge_attr)`, and returns `[this rank's nodes, the task's head width]`.
+    A module that was given to `gtscale.fit` is copied, but for its weights if `shares_weights`.
     """
     sizes = checked_model_sizes(config, dataset)
     torch.manual_seed(config.train.seed)
-    return make_model(config, sizes)
+    return make_model(config, sizes, shares_weights)
 
 
 def layers_in_chunks(config: Config, dataset: Dataset) -> str | None:
@@ -241,12 +231,3 @@ def checked_model_sizes(config: Config, dataset: Dataset, trains_on: torch.devic
 
 def _gradient_norm(parameters: list[nn.Parameter]) -> Tensor:
     return nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-
-
-def learning_rate(train: TrainConfig, epoch: int) -> float:
-    """Return the rate of `epoch`: a linear warm-up, then a constant or half a cosine that ends just above zero."""
-    if epoch <= train.warmup:
-        return train.lr * epoch / train.warmup
-    if train.schedule == "constant":
-        return train.lr
-    return train.lr * (1 + math.cos(math.pi * (epoch - 1 - train.warmup) / (train.epochs - train.warmup))) / 2

@@ -12,9 +12,9 @@ import gtscale
 from gtscale import data
 from gtscale.config.schema import TrainConfig
 from gtscale.partition.partition import rank_work
+from gtscale.train.optimizer import learning_rate
 from gtscale.train.rebalance import Balancer
 from gtscale.train.timing import StepCosts
-from gtscale.train.trainer import learning_rate
 from tests.graphs import assert_near
 from tests.train.jobs import config_of, on_trainers, ten_epochs
 

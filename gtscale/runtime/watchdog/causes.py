@@ -26,6 +26,13 @@ def raised(error: BaseException, epoch: int | None) -> Cause:
     return _failure(f"rank {rank} on {host} failed {_when(epoch)}:\n{trace}", rank)
 
 
+def left_waiting(error: BaseException, epoch: int | None, reporter: int) -> Cause:
+    """Blame this rank of a script for an exception that the others did not raise. It goes on, so `reporter` prints."""
+    who = f"rank {global_rank()} on {socket.gethostname()}"
+    message = f"error: {who} raised {error!r} {_when(epoch)}. The other ranks were waiting for it, so they end."
+    return Cause(message, 1, global_rank(), reporter)
+
+
 def died(last: Heartbeat, epoch: int | None) -> Cause:
     """Blame a rank of this host whose process is gone."""
     advice = "If nobody killed it, its host may have run out of memory: see dmesg or sacct."

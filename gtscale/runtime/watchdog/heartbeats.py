@@ -61,10 +61,11 @@ class HeartbeatStore:
     """A client of the key-value store that sends this rank's heartbeats, and never blocks its caller for long.
 
     A call to the store can block for minutes when a link is cut. So one background thread makes them all, and a
-    method that gets no answer in time raises `StoreUnreachableError`.
+    method that gets no answer in time raises `StoreUnreachableError`. Clients of another `name` share no keys.
     """
 
-    def __init__(self, connect_timeout: float) -> None:
+    def __init__(self, connect_timeout: float, name: str) -> None:
+        self._name = name
         self.connected = self.broken = False
         self._requests: SimpleQueue[tuple[Future[Any], Callable[[dist.Store], Any]] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, args=(connect_timeout,), daemon=True)
@@ -100,6 +101,10 @@ class HeartbeatStore:
         """Return how many ranks know the cause."""
         return self._request(lambda store: store.add("informed", 0))
 
+    def count_raised(self, more: int = 0) -> int:
+        """Add `more` to the number of a script's ranks that have raised an exception, and return that number."""
+        return self._request(lambda store: store.add("raised", more))
+
     def close(self) -> None:
         self._requests.put(None)
         self._thread.join(5)
@@ -117,7 +122,8 @@ class HeartbeatStore:
         """Connect, and then answer requests between heartbeats until the client is closed or the store fails."""
         number, due = 0, 0.0
         try:
-            store = self._store = open_store(connect_timeout)  # On rank 0 the server lives as long as this object.
+            self._store = open_store(connect_timeout)  # On rank 0 the server lives as long as this object.
+            store = dist.PrefixStore(self._name, self._store)
             if torchrun.is_orphan():  # The store at this port may be another job's by now.
                 raise dist.DistStoreError
             self.connected = True

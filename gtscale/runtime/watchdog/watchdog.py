@@ -36,8 +36,15 @@ _CONNECT_SECONDS = 20  # for reaching the store, when a rank fails before it has
 _LONGEST_TICK_SECONDS = 3  # A longer gap between checks means that this process was suspended: nobody's stall.
 _GRACE_HEARTBEATS = 4  # Within so many, every living rank shows that it is alive, or learns the cause.
 _GRACE_SECONDS = _GRACE_HEARTBEATS * HEARTBEAT_SECONDS
+_PATIENCE_SECONDS = 5  # for which ranks may wait for one that has raised, before they are taken to be stuck
+_POLL_SECONDS = 0.1
 
 _running: "Watchdog | None" = None
+
+
+def is_watching() -> bool:
+    """Return whether this process is a rank of a job that is under way."""
+    return _running is not None
 
 
 def abort_job(error: BaseException) -> NoReturn:
@@ -60,11 +67,14 @@ def _is_connection_error(error: BaseException) -> bool:
 
 
 class Watchdog:
-    """The thread that watches one rank. `timeout` bounds an epoch and a rank's silence, in seconds."""
+    """The thread that watches one rank. `timeout` bounds an epoch and a rank's silence, in seconds.
 
-    def __init__(self, loop_state: LoopState, timeout: float) -> None:
+    If the ranks join several jobs in turn, the watchdogs of each job need a `name` of their own.
+    """
+
+    def __init__(self, loop_state: LoopState, timeout: float, name: str = "command") -> None:
         self.loop_state, self.timeout = loop_state, timeout
-        self._store = HeartbeatStore(timeout + TORCH_TIMEOUT_MARGIN)
+        self._store = HeartbeatStore(timeout + TORCH_TIMEOUT_MARGIN, name)
         self._rank, self._world_size = torchrun.global_rank(), torchrun.world_size()
         self._next_rank = (self._rank + 1) % self._world_size
         self._seen: dict[int, Heartbeat] = {}  # the next rank's latest heartbeat, and one of each rank of this host
@@ -88,11 +98,35 @@ class Watchdog:
         atexit.register(self.close)  # A thread inside torch would abort the interpreter's shutdown.
         self._thread.start()
 
+    def close_after(self, error: BaseException) -> None:
+        """Stop watching, so that a script can go on after `error`, which it may if every rank raises.
+
+        Ranks that instead wait for this one in a collective can never leave it, so they are told to end.
+        """
+        cause = causes.left_waiting(error, self.loop_state.epoch, reporter=self._next_rank)
+        with suppress(StoreUnreachableError):
+            if not self._others_raise_too():
+                self._stop_thread()  # It would obey the cause as well.
+                self._store.propose(cause, REQUEST_SECONDS)
+                time.sleep(_GRACE_SECONDS)  # The store may end with this process.
+        self.close()
+
+    def _others_raise_too(self) -> bool:
+        raised, waited = self._store.count_raised(1), 0.0
+        while raised < self._world_size and waited <= _PATIENCE_SECONDS:
+            time.sleep(_POLL_SECONDS)
+            some_wait = any(beat.waiting for beat in self._store.heartbeats(range(self._world_size)).values())
+            raised, waited = self._store.count_raised(), waited + _POLL_SECONDS if some_wait else 0
+        return raised == self._world_size
+
+    def _stop_thread(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
     def close(self) -> None:
         global _running
         _running = None
-        self._closed.set()
-        self._thread.join()
+        self._stop_thread()
         self._store.close()
         atexit.unregister(self.close)
         signal.set_wakeup_fd(-1)
