@@ -24,6 +24,7 @@ class Labels:
     values: NDArray[np.float32]  # [nodes, targets]; NaN is unlabelled
     targets: list[str]
     classes: list[str] = field(default_factory=list)
+    where: str = "The graph"  # The file or column, as a message should name it.
 
     def __str__(self) -> str:
         if self.classes:
@@ -89,7 +90,9 @@ def from_numbers(numbers: Array, targets: list[str], kind: str, where: str) -> L
             f"{where}: {targets[column]} of node {row} (from 0) is {numbers[row, column]:g}, but {kind} "
             f"labels are {rule}. Correct it, list it in data.unlabelled, or change data.task."
         )
-    return Labels("regression" if kind == "regression" else "multilabel", numbers.astype(np.float32), targets)
+    return Labels(
+        "regression" if kind == "regression" else "multilabel", numbers.astype(np.float32), targets, where=where
+    )
 
 
 def from_classes(codes: Array, classes: list[str], target: str, kind: str, where: str) -> Labels:
@@ -101,23 +104,14 @@ def from_classes(codes: Array, classes: list[str], target: str, kind: str, where
             f"{where} holds text ({quoted_list(classes, 4)}), but data.task is {kind}, which needs numbers. "
             "Set data.task=multiclass, or list the marks for 'no label' in data.unlabelled."
         )
-    if len(classes) == 1:
-        raise UserError(
-            f"{where}: every label is {classes[0]!r}, so there is nothing to tell apart. "
-            "Label some nodes of another class."
-        )
     if len(classes) > limits.MAX_CLASSES:
         raise UserError(
             f"{where} has more than {limits.MAX_CLASSES:,} classes, which is the limit. "
             "Check the label column, or set data.task=regression."
         )
-    if kind == "binary" and len(classes) > 2:
-        raise UserError(
-            f"{where} has {len(classes):,} classes ({quoted_list(classes)}), but a binary task has two. "
-            "Spell each class one way, set data.task=multiclass, or list the marks for 'no label' in data.unlabelled."
-        )
-    binary = len(classes) == 2 and kind != "multiclass"
-    return Labels("binary" if binary else "multiclass", codes.astype(np.float32)[:, None], [target], classes)
+    if kind == "auto":
+        kind = "binary" if len(classes) <= 2 else "multiclass"
+    return Labels(kind, codes.astype(np.float32)[:, None], [target], classes, where)
 
 
 def infer_kind(numbers: Array, where: str) -> str:

@@ -11,11 +11,14 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import socket
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, NamedTuple
 from warnings import warn
 
@@ -37,6 +40,7 @@ from gtscale.files import atomic_write, locked
 
 if TYPE_CHECKING:
     from gtscale.config import DataConfig
+    from gtscale.data.transforms import Transforms
 
 EARLIER_READING = (
     "This run was trained by an earlier gtscale, which read its files differently, so they are read that way again. "
@@ -91,6 +95,51 @@ def load_as_trained(config: DataConfig, fingerprint: str | None) -> Dataset:
             earlier = _checked(first_release, config, check_features=False)
             return replace(earlier, warnings=[EARLIER_READING, *earlier.warnings])
     return _checked(origin, config, check_features=False)
+
+
+def load_new(config: DataConfig, transforms: Transforms) -> Dataset:
+    """Open another graph for a trained model, applying the training graph's `transforms` and fitting nothing.
+
+    `config` says where the files are and how they are spelled. The features, their scaling, the encodings and the task
+    are those of `transforms`, whatever `config` says. Labels and a split are optional. No random split is drawn, so
+    without a split of the graph's own, all three masks are empty.
+
+    Unseen categories and classes are reported in the result's `warnings`. A missing feature column, or a transform
+    that cannot carry over, raises `UserError`. As with `load_as_trained`, large dense features are not yet checked.
+    """
+    from gtscale.data.prepare.new_graph import as_in_training
+
+    return _checked(*as_in_training(config, transforms), check_features=False)
+
+
+def transforms_of(config: DataConfig, dataset: Dataset) -> Transforms:
+    """Return the transforms of `dataset`, which was loaded with `config`.
+
+    A store that an earlier gtscale wrote has none. The graph is then prepared once more, in a temporary folder.
+    """
+    from gtscale.data.prepare.build import build
+    from gtscale.data.progress import spinner
+    from gtscale.data.transforms.schema import FILE, Transforms
+
+    if dataset.transforms is not None:
+        return dataset.transforms
+    origin = replace(locate(config), first_release=EARLIER_READING in dataset.warnings)
+    beside = dataset.folder.parent if os.access(dataset.folder.parent, os.W_OK) else None
+    with (
+        explain_os_errors("write", "Make room, or set data.store to a folder on a larger disk.", "a temporary store"),
+        TemporaryDirectory(prefix=".", dir=beside) as folder,
+        spinner(f"Recovering the transforms of {origin.name}"),
+    ):
+        (scratch := Path(folder, "scratch")).mkdir()
+        if build(origin, config, Path(folder), scratch).fingerprint != dataset.fingerprint:
+            raise UserError(
+                f"{origin.path} no longer gives the graph in {dataset.folder}, so its transforms cannot be recovered. "
+                "Put the original files back, or delete that folder and train again."
+            )
+        transforms = Transforms.read(Path(folder, FILE))
+    with suppress(OSError):  # The store may be read-only.
+        transforms.write(dataset.folder / FILE)
+    return transforms
 
 
 def _gives(origin: Origin, config: DataConfig, fingerprint: str) -> bool:
@@ -193,6 +242,8 @@ def _recipe(origin: Origin, config: DataConfig) -> str:
     options = config.model_dump(exclude=left_out_of_hash(config, keys_with(Config, Role.NOT_STORED), "data"))
     path = origin.path if origin.files else None
     source = [origin.reader, path, origin.undirected, origin.label_kind, origin.featureless]
+    if origin.transforms is not None:
+        source.append(origin.transforms.model_dump_json())
     return _digest([FORMAT, checksums.BLOCK_BYTES, dataset.SPARSE_ZEROS, source, options, *_revision(origin, config)])
 
 
@@ -227,7 +278,11 @@ def _dataset(store: _Store, origin: Origin, config: DataConfig, folder: Path, su
         warnings.append(f"{plural(overlapping, 'node')} in more than one of train, val and test: scores will flatter.")
     if left_out := int(np.count_nonzero((flags != 0) & ~labelled)):
         warnings.append(f"{plural(left_out, 'node')} in the split but without a label: left out of it.")
-    if "splits" in nodes and config.fractions != type(config).model_fields["fractions"].default:
+    if (
+        "splits" in nodes
+        and origin.transforms is None
+        and config.fractions != type(config).model_fields["fractions"].default
+    ):
         warnings.append(f"data.fractions is not used, because {origin.name} comes with its split.")
 
     features = nodes.get("features")
@@ -269,8 +324,10 @@ def _dataset(store: _Store, origin: Origin, config: DataConfig, folder: Path, su
 
 def _chosen_split(nodes: dict[str, Array], origin: Origin, config: DataConfig) -> tuple[Array, str]:
     """Return each node's split flags, and a phrase that says where they came from."""
-    if (given := nodes.get("splits")) is None:
-        labelled = nodes["labelled"]
+    given, labelled = nodes.get("splits"), nodes["labelled"]
+    if origin.transforms is not None and (given is None or config.split >= len(given)):
+        return np.zeros(len(labelled), np.uint8), "none"
+    if given is None:
         id_hashes = nodes["lots"] if "lots" in nodes else np.arange(len(labelled), dtype=np.uint64)
         return splits.random_split(id_hashes, labelled, config.fractions, config.split), f"random, seed {config.split}"
     if config.split >= len(given):

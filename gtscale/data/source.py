@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
     from scipy.sparse import csr_array
 
+    from gtscale.data.transforms import Transforms
+    from gtscale.data.transforms.columns import Columns
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -30,6 +33,7 @@ class Origin:
         label_kind: How the labels are encoded: "multiclass", "binary", "multilabel", "regression" or "auto".
         featureless: What nodes without features get: "degree", "edges" or "constant".
         first_release: Whether to make the arrays that gtscale 0.1.0 made, flaws included, for a run that it trained.
+        transforms: Those of a training graph, if they are to be applied to this one. None asks to fit them.
     """
 
     name: str
@@ -40,6 +44,7 @@ class Origin:
     label_kind: str
     featureless: str
     first_release: bool = False
+    transforms: Transforms | None = None
 
 
 @dataclass
@@ -55,6 +60,8 @@ class NodeSet:
         ids: Each node's id as text, or else the id of the first of consecutively numbered nodes.
         warnings: Sentences for the user.
         lines: How many lines of each kind its table has, if it comes from one.
+        columns: Which of that table's columns give the features.
+        encoded: Chunks of the further features that those columns' categories, dates and text give.
 
     Example:
         >>> import numpy as np
@@ -70,6 +77,8 @@ class NodeSet:
     ids: pa.Array | int = 0
     warnings: list[str] = field(default_factory=list)
     lines: Counter[str] = field(default_factory=Counter)
+    columns: Columns | None = None
+    encoded: Iterable[csr_array] = ()
 
 
 class EdgeChunk(NamedTuple):
@@ -89,12 +98,14 @@ class EdgeSet:
         width: The number of features of each edge.
         warnings: Sentences for the user, which `chunks` may add to while it is read.
         lines: How many lines of each kind its table has, if it comes from one.
+        columns: Which of that table's columns give the features.
     """
 
     chunks: Iterable[EdgeChunk]
     width: int = 0
     warnings: list[str] = field(default_factory=list)
     lines: Counter[str] = field(default_factory=Counter)
+    columns: Columns | None = None
 
     @classmethod
     def from_arrays(

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import socket
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,32 +19,50 @@ from gtscale.data.prepare.column_stats import ColumnStats
 from gtscale.data.prepare.edges import EdgeCounts, looks_one_way, write_edges
 from gtscale.data.prepare.encodings import add_encodings
 from gtscale.data.prepare.expander import add_expander
-from gtscale.data.prepare.features import DERIVED_FROM, derived_features, write_features
+from gtscale.data.prepare.features import (
+    DERIVED_FROM,
+    StoredFeatures,
+    append_features,
+    derived_features,
+    write_features,
+)
+from gtscale.data.prepare.new_graph import match_training
 from gtscale.data.source import EdgeSet, NodeSet, Origin
 from gtscale.data.store import checksums
 from gtscale.data.store.manifest import Manifest
 from gtscale.data.store.npy import row_writer, save_array
+from gtscale.data.transforms import schema
+from gtscale.data.transforms.columns import Columns
+from gtscale.data.transforms.label_encoding import LabelEncoding
+from gtscale.data.transforms.scaling import Scaling
 from gtscale.errors import UserError
 from gtscale.registry.readers import READERS
 
 
 def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Manifest:
-    """Write the graph's arrays to `folder`, and return their manifest. `scratch` must be on the same disk."""
+    """Write the graph's arrays and transforms to `folder`, and return their manifest.
+
+    `scratch` must be on the same disk. If `origin` has transforms, they are applied, and nothing is fitted.
+    """
     nodes, edges = _read_sets(origin, config, scratch)
-    where, undirected = str(origin.path), bool(origin.undirected)
+    where, undirected, trained = str(origin.path), bool(origin.undirected), origin.transforms
     limits.check_nodes(nodes.count, where)
     limits.check_width(edges.width, f"The edge feature array of {where}", limits.MAX_EDGE_WIDTH)
+    if trained is not None:
+        match_training(nodes, edges, trained, where)
+    node_columns, edge_columns = nodes.columns or Columns(), edges.columns or Columns()
 
-    new_stats = partial(ColumnStats, standardize=config.standardize, where=where, rounds_first=origin.first_release)
-    edge_stats = new_stats(edges.width, kind="edge")
+    rounds_first = origin.first_release if trained is None else trained.rounds_first
+    new_stats = partial(ColumnStats, standardize=config.standardize, where=where, rounds_first=rounds_first)
+    edge_stats = new_stats(
+        edges.width, kind="edge", encoded=edge_columns.encoded_width, trained=trained.edge_scaling if trained else None
+    )
     counts = write_edges(edges.chunks, nodes.count, edge_stats, undirected, folder, scratch)
-    features, features_from = nodes.features, "given"
-    if features is None:
-        features = derived_features(origin.featureless, counts, folder, where)
-        features_from = DERIVED_FROM[origin.featureless]
-    stats, is_sparse = write_features(features, partial(new_stats, kind="node"), where, folder, scratch)
-    if stats.rows != nodes.count:
-        raise UserError(f"{where} has {stats.rows:,} rows of features for {nodes.count:,} nodes. Save a row for each.")
+    featureless = origin.featureless if nodes.features is None and not node_columns.encoded_width else None
+    if featureless:
+        nodes.features = derived_features(featureless, counts, folder, where)
+    node_stats = partial(new_stats, kind="node", trained=trained.node_scaling if trained else None)
+    stats, node_scaling, stored = _write_node_features(nodes, node_stats, where, folder, scratch)
 
     warnings = [*nodes.warnings, *edges.warnings, *stats.warnings(), *edge_stats.warnings()]
     if not counts.given:
@@ -53,23 +72,14 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
             "The edges seem to run one way only, so a node sees just those that point at it. "
             "Set data.undirected=true to add the reverse edges, or false if that is meant."
         )
-    chosen = _encoded_labels(nodes, origin, config)
-    if config.labels == "random":
-        chosen = labels.random(nodes.count, origin.label_kind)
-        warnings.append("The labels are random (data.labels), so the scores mean nothing.")
-    for what, count in _counts(nodes, chosen).items():
-        if count != nodes.count:
-            given, wanted = plural(count, "node"), plural(nodes.count, "node")
-            raise UserError(f"{where} has {what} for {given}, but {wanted}. Give one for each.")
-    save_array(folder / "labels.npy", chosen.values)
-    save_array(folder / "labelled.npy", np.asarray(~np.isnan(chosen.values).all(axis=1)))
+    chosen, label_encoding = _write_labels(nodes, origin, config, warnings, folder)
     if nodes.splits is not None:
         save_array(folder / "splits.npy", np.atleast_2d(nodes.splits))  # A vector is one split.
     if not isinstance(nodes.ids, int):
         _write_ids(nodes.ids, folder, with_hashes=nodes.splits is None)
 
     meaning: dict[str, Any] = {"task": chosen.kind, "classes": chosen.classes, "targets": chosen.targets}
-    if weight_map := edge_stats.weight_map():
+    if weight_map := trained.weight_map if trained else edge_stats.weight_map():
         meaning["weight_map"] = weight_map
     tables = {name: dict(lines) for name, lines in (("edge table", edges.lines), ("node table", nodes.lines)) if lines}
     report = {
@@ -77,10 +87,9 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
         # gtscale 0.1.0 shares the stores that are made by its rules, and refuses a key that it does not know.
         **({"tables": tables} if tables and not origin.first_release else {}),
         "undirected": undirected,
-        "features": stats.width,
-        "features_from": features_from + (", standardised" if config.standardize else ""),
-        "zeros": stats.zeros,
-        "sparse": is_sparse,
+        **stored._asdict(),
+        "features_from": DERIVED_FROM.get(featureless or "", "given")
+        + (", standardised" if config.standardize else ""),
         "missing_features": stats.missing,
         "edge_features": edge_stats.width,
         "missing_edge_features": edge_stats.missing,
@@ -88,8 +97,11 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
     }
 
     identity = json.dumps(meaning).encode() + checksums.record(folder)
+    encoding_scaling = Scaling()
     if config.encodings.width:
-        changed, more_warnings = add_encodings(config, counts, stats.width, where, folder, scratch)
+        encoding_scaling, changed, more_warnings = add_encodings(
+            config, counts, stored.features, trained.encoding_scaling if trained else None, where, folder, scratch
+        )
         report, warnings = report | changed, warnings + more_warnings
     if config.expander:
         added = add_expander(config.expander, where, folder, scratch)
@@ -98,6 +110,22 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
         checksums.record(folder)
         # The fingerprint says what was added, since the last bits of eigenvectors differ between machines.
         identity += json.dumps([report.get("encodings"), config.expander, config.standardize]).encode()
+    transforms = trained or schema.Transforms(
+        node_columns=node_columns,
+        node_scaling=node_scaling,
+        edge_columns=edge_columns,
+        edge_scaling=edge_stats.scaling(),
+        weight_map=weight_map,
+        featureless=featureless,
+        undirected=undirected,
+        standardize=config.standardize,
+        rounds_first=rounds_first,
+        encodings=config.encodings,
+        encoding_scaling=encoding_scaling,
+        expander=config.expander,
+        labels=label_encoding,
+    )
+    transforms.write(folder / schema.FILE)
     return Manifest.of_untyped_graph(
         host=socket.gethostname(),
         arrays=sorted(path.stem for path in folder.glob("*.npy")),
@@ -119,6 +147,46 @@ def _read_sets(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeS
             "gtscale trains on exactly one of each. Merge the types, or leave all but one out."
         )
     return node_sets[0], edge_sets[0]
+
+
+def _write_node_features(
+    nodes: NodeSet, new_stats: Callable[[int], ColumnStats], where: str, folder: Path, scratch: Path
+) -> tuple[ColumnStats, Scaling, StoredFeatures]:
+    """Write the numeric features and then the encoded ones. The statistics and the scaling are those of the first."""
+    if nodes.features is None:
+        stats, scaling = new_stats(0), Scaling()
+    else:
+        stats, scaling = write_features(nodes.features, new_stats, where, folder, scratch)
+        if stats.rows != nodes.count:
+            raise UserError(
+                f"{where} has {stats.rows:,} rows of features for {nodes.count:,} nodes. Save a row for each."
+            )
+    if nodes.columns is None or not nodes.columns.encoded_width:
+        return stats, scaling, StoredFeatures(stats.width, stats.zeros, scaling.sparse)
+    shape = nodes.count, nodes.columns.encoded_width
+    return stats, scaling, append_features(nodes.encoded, shape, stats.width, where, folder, scratch)
+
+
+def _write_labels(
+    nodes: NodeSet, origin: Origin, config: DataConfig, warnings: list[str], folder: Path
+) -> tuple[labels.Labels, LabelEncoding]:
+    """Write the labels, return them with their encoding, and add any doubts to `warnings`."""
+    chosen = _encoded_labels(nodes, origin, config)
+    if config.labels == "random":
+        chosen = labels.random(nodes.count, origin.label_kind)
+        warnings.append("The labels are random (data.labels), so the scores mean nothing.")
+    for what, count in _counts(nodes, chosen).items():
+        if count != nodes.count:
+            given, wanted = plural(count, "node"), plural(nodes.count, "node")
+            raise UserError(f"{origin.path} has {what} for {given}, but {wanted}. Give one for each.")
+    if origin.transforms is None:
+        encoding = LabelEncoding.fit(chosen)
+    else:
+        encoding = origin.transforms.labels
+        chosen = encoding.apply(chosen, warnings)
+    save_array(folder / "labels.npy", chosen.values)
+    save_array(folder / "labelled.npy", np.asarray(~np.isnan(chosen.values).all(axis=1)))
+    return chosen, encoding
 
 
 def _counts(nodes: NodeSet, encoded: labels.Labels) -> dict[str, int]:

@@ -5,6 +5,8 @@ from scipy.sparse import csr_array
 
 from gtscale.data.arrays import Array
 from gtscale.data.messages import plural
+from gtscale.data.store import dataset
+from gtscale.data.transforms.scaling import Scaling
 from gtscale.errors import UserError
 
 # Features beyond this size swamp the others and the initial weights.
@@ -15,11 +17,27 @@ class ColumnStats:
     """The statistics of the node features or of the edge features. `kind` is "node" or "edge".
 
     Values are standardised before they are rounded to float32, which would make close timestamps equal. With
-    `rounds_first`, they are rounded first, as gtscale 0.1.0 did.
+    `rounds_first`, they are rounded first, as gtscale 0.1.0 did. The last `encoded` columns come from categories, dates
+    or text, and are not scaled. With a `trained` scaling, the statistics only serve the report.
     """
 
-    def __init__(self, width: int, standardize: bool, kind: str, where: str, rounds_first: bool = False) -> None:
+    def __init__(
+        self,
+        width: int,
+        standardize: bool,
+        kind: str,
+        where: str,
+        rounds_first: bool = False,
+        encoded: int = 0,
+        trained: Scaling | None = None,
+    ) -> None:
+        if trained is not None and trained.width != width - encoded:
+            raise UserError(
+                f"{where} has {plural(width - encoded, f'numeric {kind} feature')}, but the model was trained on "
+                f"{trained.width:,}. Give the same features as in training."
+            )
         self.width, self._standardize, self._kind, self._where = width, standardize, kind, where
+        self._numeric, self._trained = slice(width - encoded), trained
         self.rows = self.nonzeros = 0
         self._keeps_digits = standardize and not rounds_first
         self._least = self._largest = 0.0
@@ -41,7 +59,7 @@ class ColumnStats:
         return self._standardize or self.missing > 0
 
     def update(self, chunk: Array) -> Array:
-        """Add the next rows to the statistics, and return them in the type in which they wait for `clean`."""
+        """Add the next rows to the statistics, and return them in the type in which they wait for their scaling."""
         with np.errstate(over="ignore"):
             values = chunk.astype(np.float32, copy=False)
         if np.isinf(values).any():
@@ -81,41 +99,39 @@ class ColumnStats:
         self._squares = np.bincount(columns, (values - self._mean[columns]) ** 2, self.width) + zeros * self._mean**2
         self._largest, self.nonzeros = float(np.abs(values).max(initial=0)), matrix.nnz
 
-    def clean(self, values: Array) -> Array:
-        """Return the rows with each gap filled by its column's mean, and standardised if that was asked."""
-        if self.missing:
-            values = np.where(np.isnan(values), self._mean, values)
-        return (values - self._mean) / self._deviation() if self._standardize else values
-
-    def clean_sparse(self, matrix: csr_array) -> Array:
-        """Return the matrix's stored values, cleaned. They are not centred, which would fill in the zeros."""
-        values = np.where(np.isnan(matrix.data), self._mean[matrix.indices], matrix.data)
-        return values / self._deviation()[matrix.indices] if self._standardize else values
+    def scaling(self, may_be_sparse: bool = False) -> Scaling:
+        """Return the scaling of the training graph, which is fitted to the rows so far if this is that graph."""
+        if self._trained is not None:
+            return self._trained
+        variances = (self._squares / np.maximum(self._present, 1))[self._numeric] if self._standardize else None
+        return Scaling.fit(self._mean[self._numeric], variances, may_be_sparse and self.zeros >= dataset.SPARSE_ZEROS)
 
     def weight_map(self) -> list[float] | None:
         """Return the factor and the term that turn a standardised weight back into a multiple of the given one.
 
         A weight is a single feature that is never negative. The results have a root mean square of 1.
         """
-        if not self._keeps_digits or self.width != 1 or self._least < 0:
+        if (
+            not self._keeps_digits
+            or self.width != 1
+            or self._least < 0
+            or not (deviations := self.scaling().deviations)
+        ):
             return None
         size = float(np.hypot(self._mean[0], np.sqrt(self._squares[0] / max(1, self._present[0])))) or 1.0
-        return [float(self._deviation()[0]) / size, float(self._mean[0]) / size]
+        return [deviations[0] / size, float(self._mean[0]) / size]
 
     def warnings(self) -> list[str]:
         found = []
         if self.missing:
-            found.append(f"{plural(self.missing, f'missing {self._kind} feature value')}: filled with column means.")
-        if self._largest > _LARGE and not self._standardize:
+            means = "column means" if self._trained is None else "the training graph's column means"
+            found.append(f"{plural(self.missing, f'missing {self._kind} feature value')}: filled with {means}.")
+        if self._largest > _LARGE and not self._standardize and self._trained is None:
             found.append(
                 f"The {self._kind} features reach {self._largest:.3g}, which hinders training. "
                 "Consider data.standardize=true."
             )
         return found
-
-    def _deviation(self) -> Array:
-        deviation = np.sqrt(self._squares / np.maximum(self._present, 1))
-        return np.where(deviation > 1e-12 * np.abs(self._mean), deviation, 1)
 
     def _too_large(self, row: int, column: int, value: float) -> UserError:
         return UserError(

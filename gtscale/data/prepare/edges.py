@@ -56,9 +56,10 @@ def write_edges(
             sources, targets = (node_numbers(end, num_nodes, "A chunk of the reader's edges") for end in chunk[:2])
             runs.add(*_keyed(sources, targets, features, undirected))
 
+        scaling = stats.scaling()
         for keys, features in runs.merged():
             counts.duplicates += int(np.count_nonzero((keys[1:] == keys[:-1]) & (keys[1:] & 1 == 0)))
-            pairs, features = keys >> 1, None if features is None else stats.clean(features)
+            pairs, features = keys >> 1, None if features is None else scaling.apply(features)
             if undirected:
                 pairs, features = _without_repeats(pairs, features)
             sources, targets = pairs & (2**31 - 1), pairs >> 31

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from gtscale.config.data import DataConfig, Encodings
-from gtscale.data.arrays import Array
+from gtscale.data.arrays import Array, row_chunks
 from gtscale.data.messages import plural
 from gtscale.data.prepare import laplacian, random_walk
 from gtscale.data.prepare.adjacency import Adjacency
 from gtscale.data.prepare.column_stats import ColumnStats
 from gtscale.data.prepare.edges import EdgeCounts
 from gtscale.data.prepare.features import append_features
+from gtscale.data.transforms.scaling import Scaling
 from gtscale.errors import UserError
 from gtscale.memory_limit import check_memory
 
@@ -21,9 +22,19 @@ MAX_WORK = 4_000_000_000  # The most edges × columns of a random-walk or a Lapl
 
 
 def add_encodings(
-    config: DataConfig, counts: EdgeCounts, given_width: int, where: str, folder: Path, scratch: Path
-) -> tuple[dict[str, Any], list[str]]:
-    """Widen the `given_width` features in `folder`. Return the fields of the report that change, and warnings."""
+    config: DataConfig,
+    counts: EdgeCounts,
+    given_width: int,
+    trained: Scaling | None,
+    where: str,
+    folder: Path,
+    scratch: Path,
+) -> tuple[Scaling, dict[str, Any], list[str]]:
+    """Widen the `given_width` features in `folder`.
+
+    Returns:
+        The encodings' scaling, which is `trained` if that is given, the fields of the report that change, and warnings.
+    """
     wanted, adjacency = config.encodings, Adjacency(folder)
     _check_size(wanted, adjacency, where)
     columns: dict[str, Array] = {}  # By their name in the report.
@@ -50,11 +61,12 @@ def add_encodings(
             )
 
     encodings = np.hstack(list(columns.values()), dtype=np.float32)
-    stats = ColumnStats(wanted.width, config.standardize, "node", where)
-    encodings = stats.clean(stats.update(encodings))
-    stats, is_sparse = append_features(encodings, given_width, where, folder, scratch)
+    stats = ColumnStats(wanted.width, config.standardize, "node", where, trained=trained)
+    encodings, scaling = stats.update(encodings), stats.scaling()
+    chunks = map(scaling.apply, row_chunks(encodings))
+    stored = append_features(chunks, encodings.shape, given_width, where, folder, scratch)
     widths = {name: values.shape[1] for name, values in columns.items()}
-    return {"features": stats.width, "zeros": stats.zeros, "sparse": is_sparse, "encodings": widths}, warnings
+    return scaling, {**stored._asdict(), "encodings": widths}, warnings
 
 
 def _check_size(wanted: Encodings, adjacency: Adjacency, where: str) -> None:

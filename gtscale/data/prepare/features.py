@@ -1,9 +1,10 @@
 """Writing node features to the store, dense or sparse, and deriving them for nodes that have none."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from itertools import chain
 from pathlib import Path
+from tempfile import mkdtemp
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -13,7 +14,9 @@ from gtscale.data.arrays import Array, as_matrix, chunk_slices, row_chunks
 from gtscale.data.prepare.column_stats import ColumnStats
 from gtscale.data.prepare.edges import EdgeCounts
 from gtscale.data.store import dataset
-from gtscale.data.store.npy import memory_map, row_writer, save_array
+from gtscale.data.store.feature_files import read_rows, write_dense, write_sparse
+from gtscale.data.store.npy import memory_map, row_writer
+from gtscale.data.transforms.scaling import Scaling
 from gtscale.errors import UserError
 
 DERIVED_FROM = {
@@ -23,14 +26,22 @@ DERIVED_FROM = {
 }
 
 
+class StoredFeatures(NamedTuple):
+    """What the report says of the node features."""
+
+    features: int
+    zeros: float
+    sparse: bool
+
+
 def write_features(
     features: Array | sparse.csr_array | Iterable[Array],
     new_stats: Callable[[int], ColumnStats],
     where: str,
     folder: Path,
     scratch: Path,
-) -> tuple[ColumnStats, bool]:
-    """Write the node features. Return their statistics, made by `new_stats(width)`, and whether they are sparse."""
+) -> tuple[ColumnStats, Scaling]:
+    """Write the numeric node features. Return their statistics, made by `new_stats(width)`, and their scaling."""
     if isinstance(features, sparse.csr_array):
         limits.check_width(features.shape[1], where)
         matrix = features.astype(np.float32)
@@ -38,9 +49,9 @@ def write_features(
         matrix.eliminate_zeros()
         stats = new_stats(matrix.shape[1])
         stats.update_sparse(matrix)
-        if stats.zeros >= dataset.SPARSE_ZEROS:
-            _write_sparse(matrix, stats, folder)
-            return stats, True
+        if (scaling := stats.scaling(may_be_sparse=True)).sparse:
+            write_sparse([scaling.apply_sparse(matrix)], folder, matrix.nnz)
+            return stats, scaling
         features = (matrix[rows].toarray() for rows in chunk_slices(*matrix.shape))
     elif isinstance(features, np.ndarray):
         features = row_chunks(as_matrix(features, None, where))
@@ -56,34 +67,54 @@ def write_features(
             append(chunk)
 
     again = (memory_map(raw)[rows] for rows in chunk_slices(stats.rows, stats.width))
-    if stats.zeros >= dataset.SPARSE_ZEROS:
-        _write_sparse(sparse.vstack([sparse.csr_array(chunk) for chunk in again], "csr"), stats, folder)
-        return stats, True
-    if stats.changes_values:
-        with row_writer(folder / "features.npy", np.float32, stats.width) as append:
-            for chunk in again:
-                append(stats.clean(chunk))
+    scaling = stats.scaling(may_be_sparse=True)
+    if scaling.sparse:
+        write_sparse((scaling.apply_sparse(sparse.csr_array(chunk)) for chunk in again), folder, stats.nonzeros)
+    elif stats.changes_values:
+        write_dense(map(scaling.apply, again), stats.width, folder)
     else:
         raw.rename(folder / "features.npy")
-    return stats, False
+    return stats, scaling
 
 
 def append_features(
-    columns: Array, stored_width: int, where: str, folder: Path, scratch: Path
-) -> tuple[ColumnStats, bool]:
-    """Write the features in `folder` again, with further `columns`. Return what `write_features` does."""
-    moved = {path.stem: path.rename(scratch / f"given-{path.name}") for path in sorted(folder.glob("feature*.npy"))}
-    features: sparse.csr_array | Iterator[Array]
-    if "features" in moved:
-        chunks = chunk_slices(len(columns), stored_width + columns.shape[1])
-        features = (np.hstack((memory_map(moved["features"])[rows], columns[rows])) for rows in chunks)
-    else:
-        parts = tuple(memory_map(moved[f"feature_{part}"]) for part in ("values", "columns", "offsets"))
-        stored = sparse.csr_array(parts, shape=(len(columns), stored_width))
-        features = sparse.csr_array(sparse.hstack((stored, sparse.csr_array(columns))))
-    return write_features(
-        features, partial(ColumnStats, standardize=False, kind="node", where=where), where, folder, scratch
+    chunks: Iterable[Array | sparse.csr_array],
+    shape: tuple[int, int],
+    stored_width: int,
+    where: str,
+    folder: Path,
+    scratch: Path,
+) -> StoredFeatures:
+    """Add columns, whose `chunks` of rows make up `shape`, to the `stored_width` features in `folder`."""
+    nodes, width = shape[0], stored_width + shape[1]
+    limits.check_width(width, where)
+    stored, further = Path(mkdtemp(dir=scratch)), Path(mkdtemp(dir=scratch))
+    for path in sorted(folder.glob("feature*.npy")):
+        path.rename(stored / path.name)
+    write_sparse(map(sparse.csr_array, chunks), further)
+    blocks = [(path, size) for path, size in ((stored, stored_width), (further, shape[1])) if size]
+
+    entries = sum(_entries(path) for path, _ in blocks)
+    zeros = 1 - entries / (nodes * width)
+    if zeros >= dataset.SPARSE_ZEROS:
+        parts = (
+            [read_rows(path, rows, size) for path, size in blocks] for rows in chunk_slices(nodes, entries // nodes)
+        )
+        write_sparse((sparse.hstack(list(map(sparse.csr_array, part)), "csr") for part in parts), folder, entries)
+        return StoredFeatures(width, zeros, True)
+    limits.check_disk(4 * nodes * width, folder, f"Storing the {width:,} features of {where}", "data.store")
+    parts = ([read_rows(path, rows, size) for path, size in blocks] for rows in chunk_slices(nodes, width))
+    write_dense(
+        (np.hstack([x if isinstance(x, np.ndarray) else x.toarray() for x in part]) for part in parts), width, folder
     )
+    return StoredFeatures(width, zeros, False)
+
+
+def _entries(folder: Path) -> int:
+    """Return how many of the features in `folder` a sparse array would hold."""
+    if not (path := folder / "features.npy").exists():
+        return len(memory_map(folder / "feature_values.npy"))
+    return sum(int(np.count_nonzero(memory_map(path)[rows])) for rows in chunk_slices(*memory_map(path).shape))
 
 
 def derived_features(kind: str, counts: EdgeCounts, folder: Path, where: str) -> Iterator[Array]:
@@ -110,10 +141,3 @@ def _mean_of_incoming(folder: Path, where: str) -> Array:
         )
     sums /= np.maximum(np.diff(offsets), 1)[:, None]
     return sums
-
-
-def _write_sparse(matrix: sparse.csr_array, stats: ColumnStats, folder: Path) -> None:
-    index = np.int32 if matrix.nnz < 2**31 else np.int64  # If their types differ, SciPy copies them on opening.
-    save_array(folder / "feature_offsets.npy", matrix.indptr.astype(index))
-    save_array(folder / "feature_columns.npy", matrix.indices.astype(index))
-    save_array(folder / "feature_values.npy", stats.clean_sparse(matrix).astype(np.float32))

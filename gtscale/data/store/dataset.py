@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,8 @@ from gtscale.data.store.checksums import Checksums
 if TYPE_CHECKING:
     import pyarrow as pa
     from scipy.sparse import csr_array
+
+    from gtscale.data.transforms import Transforms
 
 
 # Node features are stored sparsely when at least this share of them is zero.
@@ -87,6 +90,13 @@ class Dataset:
     def num_outputs(self) -> int:
         """Return how many outputs a model needs for each node."""
         return len(self.classes) if self.task == "multiclass" else len(self.targets)
+
+    @cached_property
+    def transforms(self) -> Transforms | None:
+        """Return what preparing fitted to the graph, or None if an earlier gtscale wrote the store."""
+        from gtscale.data.transforms.schema import FILE, Transforms
+
+        return Transforms.read(self.folder / FILE) if (self.folder / FILE).exists() else None
 
     def ids(self, start: int = 0, stop: int | None = None) -> pa.Array:
         """Return the ids of nodes `start` to `stop`: text as the user spelled it, or else row numbers."""

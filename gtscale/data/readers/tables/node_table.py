@@ -11,6 +11,7 @@ from gtscale.data import limits
 from gtscale.data.arrays import Array
 from gtscale.data.messages import quoted_list, setting
 from gtscale.data.readers.tables.batch import Batch, distinct_ids
+from gtscale.data.readers.tables.feature_columns import feature_columns
 from gtscale.data.readers.tables.label_columns import read_labels
 from gtscale.data.readers.tables.layout import normalize_name
 from gtscale.data.readers.tables.number_format import MISSING, NumberFormat
@@ -34,10 +35,13 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
     table = Table(spec, "data.nodes", [spec.id, *spec.label, *spec.split], reading)
     id_column = table.column(spec.id, "id")
     table.check_header([id_column])
-    split_columns = table.matching(spec.split, "split", besides=[id_column])
-    label_columns = table.matching(spec.label, "label", besides=[id_column, *split_columns])
+    trained = reading.transforms.node_columns if reading.transforms else None
+    is_new = trained is not None  # A new graph needs neither labels nor a split.
+    split_columns = table.matching(spec.split, "split", [id_column], optional=is_new)
+    label_columns = table.matching(spec.label, "label", [id_column, *split_columns], optional=is_new)
     roles = [id_column, *label_columns, *split_columns]
-    widths = table.feature_widths(besides=roles)
+    columns = feature_columns(table, roles, trained)
+    widths = columns.numbers
     if leaked := [name for name in label_columns if name in widths]:
         raise UserError(
             f"{spec.path}: {leaked[0]!r} is both a label and a feature. Remove it from data.nodes.features."
@@ -46,7 +50,7 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
     batches = list(table.batches(roles))
     limits.check_nodes(sum(map(len, batches)), str(spec.path))
     ids = distinct_ids(batches, id_column)
-    nodes = NodeSet(len(ids), ids=ids, warnings=reading.warnings, lines=table.lines)
+    nodes = NodeSet(len(ids), ids=ids, warnings=reading.warnings, lines=table.lines, columns=columns)
     if label_columns:
         bare_lists = label_kind in ("multilabel", "regression")  # Otherwise `1 2` may be the name of a class.
         label_widths = {name: width or 1 for name, width in table.widths(label_columns, bare_lists).items()}

@@ -15,6 +15,7 @@ from gtscale.data.arrays import Array, chunk_slices
 from gtscale.data.messages import plural, quoted_list
 from gtscale.data.readers.tables import node_table
 from gtscale.data.readers.tables.batch import Batch, as_integers, error_at, first_repeat, is_text
+from gtscale.data.readers.tables.feature_columns import feature_columns
 from gtscale.data.readers.tables.layout import MARKS
 from gtscale.data.readers.tables.reading import Reading
 from gtscale.data.readers.tables.table import Table
@@ -38,11 +39,13 @@ _BOTH_WAYS = "Set data.undirected=true to add the reverse edges, or false to kee
 
 def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, EdgeSet]:
     spec = config.edges or EdgeTable(path=origin.path)
-    reading = Reading(scratch, origin.first_release, config.integer_ids, "float64" if config.standardize else "float32")
+    feature_type, trained = "float64" if config.standardize else "float32", origin.transforms
+    reading = Reading(scratch, origin.first_release, config.integer_ids, feature_type, trained)
     pairs = [(spec.source, spec.target)] if spec.source and spec.target else _ENDS
     edges = Table(spec, "data.edges", [name for pair in pairs for name in pair], reading)
     ends = _find_ends(edges, spec)
-    widths = edges.feature_widths(besides=ends)
+    columns = feature_columns(edges, ends, trained.edge_columns if trained else None)
+    widths = columns.numbers
     prefixes = _heed_comments(edges, origin, has_node_table=config.nodes is not None)
 
     if config.nodes is None:
@@ -58,7 +61,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
             nodes.warnings.append(f"{path}: these are not read: {quoted_list(others)}. Save parts as .csv or .parquet.")
     batches = _batches_heeding_type(edges, [*ends, *widths], origin)
     chunks = _edges(batches, ends, prefixes, widths, nodes.ids, paths[-1])
-    return nodes, EdgeSet(chunks, sum(widths.values()), lines=edges.lines)
+    return nodes, EdgeSet(chunks, sum(widths.values()), lines=edges.lines, columns=columns)
 
 
 def _find_ends(table: Table, spec: EdgeTable) -> list[str]:

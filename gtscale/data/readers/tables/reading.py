@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gtscale.data.transforms import Transforms
+
 
 @dataclass
 class Reading:
@@ -12,6 +14,7 @@ class Reading:
     first_release: bool = False  # See `Origin`.
     integer_ids: bool = False
     feature_type: str = "float32"
+    transforms: Transforms | None = None  # See `Origin`.
     warnings: list[str] = field(default_factory=list)
 
     def warn(self, warning: str) -> None:

@@ -67,14 +67,14 @@ class _Columns:
     def __init__(self, part: CsvFile | ParquetFile) -> None:
         self._path, self._names, uses = part.path, part.columns, Counter(part.columns)
         self.labels = [x if uses[x] == 1 else f"{x} (column {k})" for k, x in enumerate(part.columns, 1)]
-        self._exact = {label: k for k, label in enumerate(self.labels)}
+        self.exact = {label: k for k, label in enumerate(self.labels)}
         self.alike: dict[str, list[int]] = defaultdict(list)
         for k, name in enumerate(part.columns):
             self.alike[normalize_name(name)].append(k)
 
     def position(self, name: str, key: str, by_number: bool = False) -> int:
         """Return the place of the column `name`, which `key` gave. With `by_number`, it may be a number from 1."""
-        found = [self._exact[name]] if name in self._exact else self.alike.get(normalize_name(name), [])
+        found = [self.exact[name]] if name in self.exact else self.alike.get(normalize_name(name), [])
         if not found and by_number and name.isdecimal() and 1 <= int(name) <= len(self._names):
             return int(name) - 1
         if len(found) > 1:
@@ -114,7 +114,7 @@ class Table:
         self.lines: Counter[str] = Counter()
 
     def has(self, name: str) -> bool:
-        return normalize_name(name) in self._columns.alike
+        return normalize_name(name) in self._columns.alike or name in self._columns.exact
 
     def in_every_part(self, name: str) -> list[str]:
         """Return the columns of this name that all parts have."""
@@ -135,14 +135,17 @@ class Table:
         found = [x for x in found if not _PANDAS_CSV_INDEX.fullmatch(x)]
         return found if masks else [x for x in found if x not in self.masks]
 
-    def matching(self, patterns: Sequence[str], option: str, besides: Sequence[str]) -> list[str]:
-        """Return the columns that `patterns` name, outright or by wildcards."""
+    def matching(
+        self, patterns: Sequence[str], option: str, besides: Sequence[str], optional: bool = False
+    ) -> list[str]:
+        """Return the columns that `patterns` name, outright or by wildcards. `optional` ones may be absent."""
         others = self.others(besides, masks=option == "split")
         names: list[str] = []
         for pattern in patterns:
             is_wild = not self.has(pattern) and re.search(r"[*?[]", pattern)
             matches = [c for c in others if fnmatchcase(normalize_name(c), normalize_name(pattern))] if is_wild else []
-            names += matches or [self.column(pattern, option)]
+            if matches or self.has(pattern) or not optional:
+                names += matches or [self.column(pattern, option)]
         return names
 
     def top_row(self, ids: Sequence[str]) -> str:
