@@ -99,9 +99,11 @@ def default(field: FieldInfo) -> str:
 
 def choices(field: FieldInfo) -> str:
     """Return a sentence that gives a key's allowed values or its range, or nothing if it has neither."""
-    for kind in (field.annotation, *get_args(field.annotation)):
+    kinds = [kind for kind in get_args(field.annotation) if kind is not type(None)]
+    for kind in (field.annotation, *kinds):
         if get_origin(kind) is Literal:
-            return f"One of {', '.join(f'`{choice}`' for choice in get_args(kind))}."
+            opening = "One of" if kind is field.annotation or len(kinds) == 1 else "By name:"
+            return f"{opening} {', '.join(f'`{choice}`' for choice in get_args(kind))}."
     bounds = [
         f"{sign}&nbsp;{'2⁶³' if bound == 2**63 else format(bound, ',.10g')}"
         for rule in field.metadata

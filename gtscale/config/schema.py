@@ -3,20 +3,46 @@
 from os.path import expanduser
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 from gtscale.config.data import DataConfig
 from gtscale.config.fields import Count, Location, Section
 from gtscale.config.objects import Objects
 from gtscale.config.roles import Role
 from gtscale.registry.layers import LAYERS
+from gtscale.registry.metrics import METRICS
 
 if TYPE_CHECKING:
     LayerName = str
+    MetricName = str
 else:
     LayerName = Literal[tuple(LAYERS)]
+    MetricName = Literal[("auto", *METRICS)]
 
 MAX_LAYERS, MAX_HIDDEN = 2**12, 2**16
+
+ClassWeight = Literal["balanced"] | tuple[NonNegativeFloat, ...] | dict[str, NonNegativeFloat]
+Threshold = Annotated[float, Field(gt=0, lt=1)] | Literal["f1", "macro_f1", "accuracy", "balanced_accuracy"]
+
+
+def _expecting(forms: str) -> WrapValidator:
+    """Name all `forms` of a union in its error, where pydantic would give one error for each."""
+
+    def validate(value: Any, handler: Any) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise ValueError(f"{value!r} is not valid; give {forms}") from None
+
+    return WrapValidator(validate)
 
 
 class ModelConfig(Section):
@@ -82,6 +108,8 @@ class TrainConfig(Section):
         0.003
     """
 
+    model_config = ConfigDict(coerce_numbers_to_str=True)  # A class may be named by a number.
+
     epochs: Annotated[int, Role.DURATION] = Field(default=200, ge=1)
     """The number of epochs. Each is one step on the whole graph."""
     lr: float = Field(default=3e-3, gt=0)
@@ -114,6 +142,24 @@ class TrainConfig(Section):
     """Whether to log to `RUN/tensorboard` too. It needs the `tensorboard` extra."""
     trace: Annotated[bool, Role.INCIDENTAL] = False
     """Whether each rank writes a torch.profiler trace of three epochs to `RUN/trace`."""
+    metric: MetricName = "auto"
+    """The validation score that chooses the best epoch. `auto` is accuracy for several classes, ROC-AUC for binary
+    and multilabel tasks, and RMSE for a regression."""
+    class_weight: Annotated[
+        ClassWeight | None, _expecting("balanced, or weights of at least 0 as in [1, 5] or {yes: 5}")
+    ] = None
+    """Each class's weight in the loss: a list in the classes' order, a mapping from their names, or `balanced`, which
+    gives every class the same total."""
+    threshold: Annotated[
+        Threshold, _expecting("a number between 0 and 1, or f1, macro_f1, accuracy or balanced_accuracy")
+    ] = 0.5
+    """The probability above which the positive class is predicted. With the name of a metric, a binary task takes the
+    threshold that maximises that metric on the validation split."""
+    positive_class: str | None = None
+    """The class that a binary task looks for, which precision, recall, F1 and the threshold are about. By default it is
+    the second in sorted order, such as `1` or `yes`."""
+    init_from: Annotated[Location | None, Role.HOST_PATH, Role.ADJUSTABLE] = None
+    """The folder of a run whose best weights this one starts from. A run that resumes does not read it."""
 
 
 class ParallelConfig(Section):

@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from gtscale.errors import UserError
+from gtscale.runs.diagnostics import Diagnostics
 from gtscale.runs.records import Summary
 
 if TYPE_CHECKING:
@@ -91,6 +92,7 @@ class State(BaseModel):
     evaluated: int = 0  # the last epoch that was evaluated
     best: Best = Best()
     summary: Summary | None = None  # once the run has finished
+    diagnostics: Diagnostics | None = None  # likewise, if the task has any
     # The CRC-32 of config.yaml, and of the lines of metrics.jsonl up to `epoch`. Only `RunFolder` sets it.
     checksums: dict[str, int] = {}
 

@@ -1,4 +1,4 @@
-"""The files of a run: config.yaml, metrics.jsonl, summary.json, best.safetensors and checkpoints/."""
+"""The files of a run: config.yaml, metrics.jsonl, summary.json, diagnostics.json, best.safetensors and checkpoints/."""
 
 import errno
 import re
@@ -54,6 +54,12 @@ def altered_files(run: Path) -> list[str]:
         summaries = state.summary, read_summary(run / "summary.json", Summary)
         if len({summary.model_dump_json(exclude={"format_version"}) for summary in summaries}) > 1:
             altered.append("summary.json")
+        if (
+            state.diagnostics
+            and (path := run / "diagnostics.json").exists()
+            and path.read_bytes() != state.diagnostics.encode()
+        ):
+            altered.append("diagnostics.json")
     altered += [name for name, checksum in found.items() if state.checksums.get(name, checksum) != checksum]
     return [_altered(run / name) for name in altered]
 
@@ -121,10 +127,7 @@ class RunFolder:
             self._checksums["metrics.jsonl"] = state.checksums.get("metrics.jsonl", found)
             if self._checksums["metrics.jsonl"] != found:
                 self._warn(_altered(self._metrics))
-            if state.summary is None:
-                (self.path / "summary.json").unlink(missing_ok=True)
-            else:
-                self.save_summary(state.summary)
+            self.save_results(state)
             if state.best.epoch:
                 self.save_best(strip_prefix(checkpoint.tensors, "best/"), state)
             else:
@@ -144,8 +147,14 @@ class RunFolder:
         # It is written often, so it is not synced. After a power cut, `rewind` restores it.
         self._replace(self.path / "best.safetensors", encode_best(weights, state), sync=False)
 
-    def save_summary(self, summary: Summary) -> None:
-        self._replace(self.path / "summary.json", summary.encode())
+    def save_results(self, state: State) -> None:
+        """Write the files that only a finished run has, or remove those that `state` lacks."""
+        for name, result in (("diagnostics.json", state.diagnostics), ("summary.json", state.summary)):
+            if result is None:
+                with self.writing():
+                    (self.path / name).unlink(missing_ok=True)
+            else:
+                self._replace(self.path / name, result.encode())
 
     def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         """Write `checkpoint`, and once it is on the disk, delete all others but the one before it."""

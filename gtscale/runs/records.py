@@ -14,6 +14,7 @@ from gtscale.runs.strict_json import strict_json
 FORMAT_VERSION = 1  # of summary.json
 
 Fields = TypeVar("Fields", bound=BaseModel)
+Scores = dict[str, dict[str, float | None]]  # by "val" or "test", and then by metric
 
 
 class Phases(BaseModel):
@@ -98,6 +99,12 @@ class Summary(BaseModel, extra="allow"):  # A later release may add fields, whic
     cuda_graph: bool = False
     predicted: dict[str, Any] | None  # the planner's figures
     race: RaceResult | None = None
+    # Runs of earlier releases lack the rest.
+    scores: Scores = {}  # every metric that suits the task, at the best epoch
+    baseline: Scores = {}  # those of always predicting the split's majority, or its mean
+    positive_class: str | None = None
+    threshold: float | None = None
+    warnings: list[str] = []  # about a model that is no better than the baseline
 
     def encode(self) -> bytes:
         fields = {"format_version": FORMAT_VERSION} | self.model_dump(exclude_unset=True)

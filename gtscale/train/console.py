@@ -43,8 +43,12 @@ class Console:
         self._bar.update(self._bar.task_ids[0], completed=record.epoch, description=status + self._scores)
 
     def summary(self, summary: Summary, folder: Path) -> None:
-        """End the progress bar, and print a run's last line."""
+        """End the progress bar, and print a run's last lines."""
         self.close()
+        for warning in summary.warnings:
+            self.warn(warning)
+        if others := _other_scores(summary):
+            self.info(others)
         self.info(
             f"best epoch {summary.best_epoch}: {summary.metric} val {_score_text(summary.val)}, "
             f"test {_score_text(summary.test)} | {summary.step_seconds:.3f} s/step | saved in {folder}"
@@ -65,6 +69,17 @@ def _print(text: str, stream: TextIO) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         if stream is sys.stdout and not isinstance(error, BrokenPipeError):
             _print(f"warning: standard output failed ({error.strerror}), so the job goes on without it", sys.stderr)
+
+
+def _other_scores(summary: Summary) -> str:
+    """Return a line with the test scores but the run's metric, or no text if it has none."""
+    known = {name: x for name, x in summary.scores.get("test", {}).items() if x is not None and name != summary.metric}
+    line = "test scores"
+    if summary.positive_class is not None:
+        line += f" for {summary.positive_class!r}"
+    if summary.threshold is not None:
+        line += f" at threshold {summary.threshold:.4g}"
+    return f"{line}: {', '.join(f'{name} {x:.4f}' for name, x in known.items())}" if known else ""
 
 
 def _score_text(value: float | None) -> str:

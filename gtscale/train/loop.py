@@ -12,11 +12,13 @@ import torch
 
 from gtscale.errors import UserError
 from gtscale.kernels.dispatch import backend_for
-from gtscale.runs.checkpoint import Best, Checkpoint, snapshot, strip_prefix
+from gtscale.parallel.replicas import sync_parameters
+from gtscale.runs.checkpoint import Best, Checkpoint, Tensors, snapshot, strip_prefix
 from gtscale.runs.folder import RunFolder
 from gtscale.runs.records import EpochRecord, Summary
 from gtscale.runtime.memory import PeakMemory
 from gtscale.runtime.signals import Stopped
+from gtscale.train.assessment import assess
 from gtscale.train.batches import Batch, BatchSource
 from gtscale.train.callbacks import Callback
 from gtscale.train.console import Console
@@ -90,12 +92,19 @@ class TrainingLoop:
                 launches.observe(costs, settings.epochs - epoch)
 
     def finish(self, predicted: dict[str, Any] | None) -> Summary:
-        """Save the last checkpoint and the summary, in which `predicted` is what the planner expected of its choice."""
+        """Save the last checkpoint and the summary, and leave the best weights in the model.
+
+        `predicted` is what the planner expected of its choice.
+        """
         trainer, state, race = self.trainer, self.state, self._race
         strategy = trainer.config.parallel.strategy
         if race is not None:
             race.end_trial()
         peaks = [int(peak) for peak in self.job.all_gather(self._memory.bytes())[0]]
+        last = None if self._folder is None else trainer.tensors()
+        self._load_best_weights()
+        assessment = assess(trainer, state.best)
+        state.diagnostics = assessment.diagnostics
         state.summary = Summary(
             metric=trainer.task.metric,
             higher_is_better=trainer.task.higher_is_better,
@@ -116,10 +125,15 @@ class TrainingLoop:
             cuda_graph=trainer.is_captured,
             predicted=predicted if race is None else race.current.predicted,
             race=None if race is None else race.result(),
+            scores=assessment.scores,
+            baseline=assessment.baseline,
+            positive_class=assessment.positive_class,
+            threshold=assessment.threshold,
+            warnings=assessment.warnings,
         )
-        self._save_checkpoint()
+        self._save_checkpoint(last)
         if self._folder is not None:
-            self._folder.save_summary(state.summary)
+            self._folder.save_results(state)
         return state.summary
 
     def _train_epoch(self, epoch: int, source: BatchSource) -> tuple[EpochRecord, StepCosts, int]:
@@ -180,8 +194,15 @@ class TrainingLoop:
                 self._best_weights = snapshot(self.trainer.model.state_dict())
                 self._folder.save_best(self._best_weights, state)
 
-    def _save_checkpoint(self) -> None:
+    def _load_best_weights(self) -> None:
+        if self.state.best.epoch != self.state.epoch:
+            if self._folder is not None:
+                self.trainer.model.load_state_dict(self._best_weights)
+            sync_parameters(self.trainer.model, self.trainer.data.part)
+
+    def _save_checkpoint(self, tensors: Tensors | None = None) -> None:
+        """Save the trainer's present tensors, or else those given."""
         record_tuning(self.state, self.job)
         if self._folder is not None:
             best = {f"best/{name}": x for name, x in self._best_weights.items()}
-            self._folder.save_checkpoint(Checkpoint(self.state, self.trainer.tensors() | best))
+            self._folder.save_checkpoint(Checkpoint(self.state, (tensors or self.trainer.tensors()) | best))

@@ -23,10 +23,12 @@ from gtscale.train import consistency, resume
 from gtscale.train.batches import WholeGraph
 from gtscale.train.callbacks import Observer, open_callbacks
 from gtscale.train.console import Console
+from gtscale.train.initial_weights import check_source, load_initial_weights
 from gtscale.train.loop import TrainingLoop
 from gtscale.train.model_check import check_model
 from gtscale.train.planning import Planned, check_activations, memory_advice, plan_job
 from gtscale.train.race_rules import open_race
+from gtscale.train.tasks import make_task
 from gtscale.train.trainer import Trainer, checked_model_sizes, layers_in_chunks
 from gtscale.train.unused_keys import unused_in_training
 
@@ -65,6 +67,11 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
                 folder.rewind(start)
         else:
             checked_model_sizes(config, dataset, trains_on=job.device)  # The planner's probe builds the model too.
+            loss, metric = config.objects.get("loss"), config.objects.get("metric")
+            make_task(config, dataset, job.device, loss, metric).check_labels()
+            init_from = None if start.state.epoch else config.train.init_from
+            if init_from is not None:
+                check_source(init_from, job)
             resume.forget_outdated_race(description, start.state)
             earlier = resume.with_earlier_layout(config, description, start.state, job)
             planned = plan_job(earlier or config, dataset, job)
@@ -82,6 +89,8 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
                 partition = consistency.checked_partition(planned.config, dataset, job)
                 trainer = Trainer(planned.config, dataset, job, partition)
                 del partition  # The trainer may change to another.
+                if init_from is not None:
+                    load_initial_weights(trainer, init_from, console)
                 start.state.job = description
                 _restore(start, trainer, folder, config)
                 loop = TrainingLoop(trainer, start, folder, console, memory)
@@ -102,7 +111,7 @@ def _restore(start: Checkpoint, trainer: Trainer, folder: RunFolder | None, conf
     state = start.state
     if state.epoch:
         trainer.load(start.tensors)
-    state.ranks, state.summary = trainer.job.world_size, None
+    state.ranks, state.summary, state.diagnostics = trainer.job.world_size, None, None
     state.layout = trainer.config.parallel.model_dump(mode="json")
     if folder is not None:
         folder.rewind(start)

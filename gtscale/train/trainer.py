@@ -130,6 +130,7 @@ class Trainer:
         """Return the task's metric on the whole graph's "val" and "test" splits, or raise `NotFinite`."""
         self.model.eval()
         outputs = self.outputs(self.data.part)
+        self.task.calibrate(outputs, self.data.splits["val"], self.job)
         scores = {name: self.task.evaluate(outputs, self.data.splits[name], self.job) for name in ("val", "test")}
         self.require_finite(outputs)  # The scores have waited for the device, so this finds it almost idle.
         for name, score in scores.items():

@@ -17,6 +17,7 @@ from gtscale.parallel.shard import Shard
 from gtscale.registry.tasks import TASKS
 from gtscale.runtime.job import Job
 from gtscale.runtime.memory import copy_rows
+from gtscale.train.tasks.scorecards import Scorecard
 from gtscale.train.tasks.user_functions import LossFunction, MetricFunction, call_loss, call_metric
 
 
@@ -51,6 +52,8 @@ class Task(ABC):
     Attributes:
         metric: The metric's name in the console, summary.json and the report.
         higher_is_better: Whether the best epoch is the one with the highest validation score.
+        standard_metrics: The metrics that a built-in task's `scorecard` can measure. The summary holds all of them,
+            and `train.metric` may name any.
 
     Example:
         >>> import torch
@@ -71,7 +74,10 @@ class Task(ABC):
 
     metric: str
     higher_is_better = True
+    standard_metrics: tuple[str, ...] = ()
     # `make_task` sets these.
+    chosen_metric: str | None = None  # one of `standard_metrics`, to be used in place of `compute_metric`
+    class_weights: Tensor | None = None  # [classes, targets]
     user_loss: LossFunction | None = None
     user_metric: MetricFunction | None = None
 
@@ -103,6 +109,10 @@ class Task(ABC):
         """Return what `compute_metric` needs of each row. Every rank receives all of it, so keep it narrow."""
         return self.scores(outputs)
 
+    def scorecard(self, predictions: Tensor, labels: Tensor) -> Scorecard:
+        """Return what measures the `standard_metrics`, given the arguments of `compute_metric`."""
+        raise NotImplementedError
+
     def as_input(self, labels: Tensor) -> Tensor:
         """Return the labels as `[rows, head width]` features for `model.label_input`, with 0 for missing ones."""
         raise UserError(f"The task {type(self).__name__} cannot give its labels to the model. Set model.label_input=0.")
@@ -111,12 +121,18 @@ class Task(ABC):
         """Return for each row whether its outputs are finite enough to be scored, or to become a prediction."""
         return outputs.isfinite().all(1)
 
+    def calibrate(self, outputs: Tensor, validation: Targets, job: Job) -> None:  # noqa: B027
+        """Fit to the validation split whatever turns scores into predictions. Every rank calls it before `evaluate`."""
+
     def state(self) -> dict[str, Any]:
         """Return, as JSON values, what the task has fitted to the labels. It is saved with the best weights."""
         return {}
 
-    def load_state(self, state: dict[str, Any]) -> None:  # noqa: B027 (most tasks fit nothing)
+    def load_state(self, state: dict[str, Any]) -> None:  # noqa: B027
         """Take on a run's `state` in place of what was fitted to this graph. That of an early run is empty."""
+
+    def check_labels(self) -> None:  # noqa: B027
+        """Raise `UserError` if the task cannot train on this graph's labels. Predicting does not call it."""
 
     def warnings(self, split: str) -> list[str]:
         """Return what the user should know about the score on the split "val" or "test"."""
@@ -151,19 +167,29 @@ class Task(ABC):
         def mean(values: Tensor) -> Tensor:
             return part.mean(values if targets.labelled is None else values.flatten().index_select(0, targets.labelled))
 
-        if targets.in_loss is None:
+        # The loss is a mean in which each label counts as much as its weight.
+        weights = None if targets.in_loss is None else targets.in_loss.view(-1, *[1] * (losses.dim() - 1))
+        if self.class_weights is not None:
+            by_class = self.class_weights.gather(0, labels.nan_to_num().long()).view_as(losses)
+            if self.dataset.task == "multiclass":
+                weights = by_class if weights is None else weights * by_class
+            else:  # Unlike its cross-entropy, torch's binary one divides by the count, and not by the weights' sum.
+                losses = losses * by_class
+        if weights is None:
             return mean(losses)
-        weights = targets.in_loss.view(-1, *[1] * (losses.dim() - 1)).expand_as(losses)
-        return mean(losses * weights) / mean(weights).clamp(min=torch.finfo().tiny)
+        return mean(losses * weights) / mean(weights.expand_as(losses)).clamp(min=torch.finfo().tiny)
 
     def evaluate(self, outputs: Tensor, targets: Targets, job: Job) -> float | None:
         """Return the metric over all ranks, given the outputs of all this rank's rows. Every rank must call it."""
         if not sum(targets.counts):
             return None
-        if self.user_metric is None:
-            return self.compute_metric(*targets.gather(self.predictions, outputs, job))
-        value = call_metric(self.user_metric, self.dataset.task, *targets.gather(self.scores, outputs, job))
-        return job.all_gather(value)[0][0]  # The ranks must agree on the best epoch, even if the metric draws lots.
+        if self.user_metric is not None:
+            value = call_metric(self.user_metric, self.dataset.task, *targets.gather(self.scores, outputs, job))
+            return job.all_gather(value)[0][0]  # The ranks must agree on the best epoch, even if the metric is random.
+        predictions, labels = targets.gather(self.predictions, outputs, job)
+        if self.chosen_metric is not None:
+            return self.scorecard(predictions, labels).measure(self.chosen_metric)
+        return self.compute_metric(predictions, labels)
 
 
 def task_name(config: Config, dataset: Dataset) -> str:

@@ -9,6 +9,7 @@ from torch import Tensor
 from gtscale.data import Dataset
 from gtscale.train.tasks import metrics
 from gtscale.train.tasks.base import Task, named_columns
+from gtscale.train.tasks.scorecards import RegressionCard, Scorecard
 
 
 class Regression(Task):
@@ -20,6 +21,7 @@ class Regression(Task):
 
     metric = "rmse"
     higher_is_better = False
+    standard_metrics: tuple[str, ...] = ("rmse", "mae", "r2")
 
     def __init__(self, dataset: Dataset, device: torch.device) -> None:
         super().__init__(dataset, device)
@@ -53,6 +55,9 @@ class Regression(Task):
 
     def compute_metric(self, predictions: Tensor, labels: Tensor) -> float | None:
         return metrics.rmse(predictions, labels)
+
+    def scorecard(self, predictions: Tensor, labels: Tensor) -> Scorecard:
+        return RegressionCard(self.dataset.targets, predictions, labels)
 
     def columns(self, scores: Tensor) -> dict[str, Any]:
         targets = self.dataset.targets

@@ -55,9 +55,9 @@ def test_regression_is_scored_in_the_labels_units():
 @pytest.mark.parametrize("task", ["multiclass", "binary", "regression"])
 def test_an_empty_split_has_no_score(runs, capsys, task):
     summary = runs.train(
-        f"data.task={task}", "data.synthetic.classes=2", "data.fractions=[0.8, 0.2, 0]", "train.epochs=1"
+        f"data.task={task}", "data.synthetic.classes=2", "data.fractions=[0.8, 0.2, 0]", "train.lr=0.02"
     )
-    assert summary["val"] is not None and summary["test"] is None and runs.records()[0]["test"] is None
+    assert summary["val"] is not None and summary["test"] is None and runs.records()[-1]["test"] is None
     assert capsys.readouterr().err == "warning: the test split is empty, so it has no score\n"
 
 

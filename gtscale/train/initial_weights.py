@@ -1,0 +1,66 @@
+"""Starts a run from another run's best weights, as `train.init_from` asks."""
+
+from pathlib import Path
+
+from torch import nn
+
+from gtscale.data import Dataset
+from gtscale.data.transforms.schema import FILE, Transforms
+from gtscale.errors import UserError
+from gtscale.models.graph_model import GraphModel
+from gtscale.parallel.replicas import sync_parameters
+from gtscale.runs.checkpoint import Tensors, read_best
+from gtscale.runtime.job import Job
+from gtscale.train.console import Console
+from gtscale.train.trainer import Trainer
+
+# The built-in model's weights whose shapes follow from the number of classes or targets.
+_OF_THE_LABELS = ("head.", "label_input.")
+
+
+def check_source(run: Path, job: Job) -> None:
+    """Refuse a `run` that has no weights to give. Every rank must call it."""
+    if not job.all_gather((run / "best.safetensors").is_file())[0][0]:
+        raise UserError(
+            f"train.init_from is {run}, which holds no best.safetensors. Give the folder of a run that has been "
+            "evaluated at least once."
+        )
+
+
+def load_initial_weights(trainer: Trainer, run: Path, console: Console) -> None:
+    """Give the model the best weights of `run`. Every rank must call it, and only the main one reads the folder."""
+    with trainer.job.raising_together():
+        if trainer.job.is_main:
+            _load(trainer.model, trainer.dataset, run, console)
+    sync_parameters(trainer.model, trainer.data.part)
+
+
+def _load(model: nn.Module, dataset: Dataset, run: Path, console: Console) -> None:
+    weights = read_best(run / "best.safetensors").weights
+    fresh = _for_other_labels(weights, model)
+    _require_fit(weights | fresh, model.state_dict(), run)
+    model.load_state_dict(weights | fresh)
+    head = ", but with a new head, since it had another number of outputs" if fresh else ""
+    console.info(f"starting from the best weights of {run}{head}")
+    if dataset.transforms is not None and (run / FILE).is_file():
+        now, then = dataset.transforms, Transforms.read(run / FILE)
+        if (now.node_columns, now.edge_columns) != (then.node_columns, then.edge_columns):
+            console.warn(f"{run} had other feature columns or categories, so some weights now read other features")
+
+
+def _for_other_labels(weights: Tensors, model: nn.Module) -> Tensors:
+    """Return the weights that a built-in `model` keeps, because it has another number of outputs than `weights`."""
+    if not isinstance(model, GraphModel) or len(weights.get("head.bias", model.head.bias)) == model.head.out_features:
+        return {}
+    return {name: x for name, x in model.state_dict().items() if name.startswith(_OF_THE_LABELS)}
+
+
+def _require_fit(weights: Tensors, own: Tensors, run: Path) -> None:
+    for name in own | weights:
+        here, there = (list(side[name].shape) if name in side else "absent" for side in (own, weights))
+        if here != there:
+            raise UserError(
+                f"The weights of {run} do not fit this model: {name} is {there} there and {here} here. Give this job "
+                f"the model keys of {run / 'config.yaml'} and a graph with the same features, or leave out "
+                "train.init_from."
+            )

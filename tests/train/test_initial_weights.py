@@ -1,0 +1,64 @@
+"""`train.init_from`."""
+
+import json
+import shutil
+
+import pytest
+import torch
+
+from gtscale.errors import UserError
+from gtscale.runs.checkpoint import read_best
+from tests.commands import QUICK, TINY
+
+TRAIN = f"gtscale train {TINY} {QUICK} model.hidden=8 model.heads=2 model.layers=1"
+FROZEN = "train.lr=1e-30"
+
+
+def weights(folder):
+    return read_best(folder / "best.safetensors").weights
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_run_starts_from_the_best_weights_and_not_the_last(runs, ranks):
+    source = runs.train("train.lr=0.3", "train.schedule=constant", "output=source")
+    started = runs.train("train.init_from=source", "train.seed=5", "train.epochs=1", FROZEN, ranks=ranks)
+    assert source["best_epoch"] < source["epochs"] and started["scores"] == source["scores"]
+    torch.testing.assert_close(weights(runs.folder / "run"), weights(runs.folder / "source"))
+
+
+def test_a_run_resumes_and_predicts_without_its_source(command, tmp_path):
+    command(f"{TRAIN} output=source")
+    assert "starting from the best weights of source\n" in command(f"{TRAIN} train.init_from=source output=run").out
+    command(f"{TRAIN} train.init_from=source train.epochs=4 output=straight")
+    shutil.rmtree("source")
+    assert "resuming after epoch 2" in command("gtscale train run/config.yaml train.epochs=4").out
+    last = [json.loads((tmp_path / x / "metrics.jsonl").read_text().splitlines()[-1]) for x in ("run", "straight")]
+    assert last[0]["loss"] == last[1]["loss"]
+    assert command("gtscale predict run").status == 0
+
+
+def test_other_classes_get_a_new_head(command, tmp_path):
+    command(f"{TRAIN} model.label_input=0.5 output=source")
+    ended = command(f"{TRAIN} model.label_input=0.5 data.task=binary train.init_from=source {FROZEN} output=run")
+    assert "with a new head" in ended.out
+    old, new = weights(tmp_path / "source"), weights(tmp_path / "run")
+    assert {name for name in new if not new[name].equal(old[name])} == {
+        "head.weight",
+        "head.bias",
+        "label_input.weight",
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("train.init_from=nowhere", "nowhere, which holds no best.safetensors"),
+        ("model.layers=2", r"blocks\.1\.\S+ is absent there and"),
+        ("data.synthetic.features=5", r"input\.weight is \[.*8.*\] there and \[.*5.*\] here"),
+    ],
+)
+def test_every_rank_refuses_weights_that_do_not_fit(runs, change, message):
+    runs.train("train.epochs=1", "output=source")
+    with pytest.raises(UserError, match=message):
+        runs.train("train.init_from=source", change, ranks=2)
+    assert not (runs.folder / "run/config.yaml").exists()
