@@ -29,6 +29,7 @@ _SAMPLES_PER_PIECE = 4096
 class EdgeCounts:
     in_degree: NDArray[np.int64]
     out_degree: NDArray[np.int64]
+    undirected: bool  # Every edge then has its reverse.
     given: int = 0
     duplicates: int = 0
     self_loops: int = 0
@@ -42,7 +43,7 @@ def write_edges(
     A directed graph keeps every edge. An undirected one gets each joined pair once in each direction and
     each loop once, with the mean features of the edges that were merged.
     """
-    counts = EdgeCounts(np.zeros(num_nodes, np.int64), np.zeros(num_nodes, np.int64))
+    counts = EdgeCounts(np.zeros(num_nodes, np.int64), np.zeros(num_nodes, np.int64), undirected)
     with (
         (scratch / "edge-runs").open("w+b") as file,
         row_writer(folder / "sources.npy", np.int32) as add_sources,

@@ -44,7 +44,7 @@ def add_encodings(
     if steps := wanted.random_walk:
         is_exact = random_walk.is_exact(adjacency.num_nodes, adjacency.num_edges, steps)
         name = "exact random walk" if is_exact else "estimated random walk"
-        columns[name] = random_walk.return_probabilities(adjacency, steps, scratch)
+        columns[name] = random_walk.return_probabilities(adjacency, counts, steps, scratch)
         if not is_exact:
             warnings.append(
                 "The graph is too large for exact random-walk encodings, so they are estimated from "

@@ -5,7 +5,7 @@ With `P` the transition matrix and `Z` a matrix of probes, the row sums of `Z * 
 2007), in a time that follows the edges. The transpose of `P` would give a large error at hubs.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from gtscale.data.arrays import Array
 from gtscale.data.hashing import node_hashes
 from gtscale.data.prepare.adjacency import Adjacency
 from gtscale.data.prepare.column_stats import ColumnStats
-from gtscale.data.prepare.edges import write_edges
+from gtscale.data.prepare.edges import EdgeCounts, write_edges
 from gtscale.data.source import EdgeChunk
 
 PROBES = 256
@@ -30,31 +30,32 @@ def is_exact(num_nodes: int, num_edges: int, steps: int) -> bool:
     return steps == 1 or num_nodes <= PROBES or num_nodes * (num_nodes + num_edges) * steps <= EXACT_WORK
 
 
-def return_probabilities(given: Adjacency, steps: int, scratch: Path) -> Array:
+def return_probabilities(given: Adjacency, counts: EdgeCounts, steps: int, scratch: Path) -> Array:
     """Return `[nodes, steps]`: how likely a walk along outgoing edges is at its start after 1, 2, ... steps."""
-    nodes, folder = given.num_nodes, scratch / "reversed"
-    folder.mkdir()
-    reverses = (EdgeChunk(targets, sources) for sources, targets, _ in given.chunks())
-    out_degree = write_edges(reverses, nodes, ColumnStats(0, False, "edge", ""), False, folder, scratch).in_degree
-    adjacency = Adjacency(folder)
-    share = (1 / np.maximum(out_degree, 1)).astype(np.float32)[:, None]
+    nodes, share = given.num_nodes, (1 / np.maximum(counts.out_degree, 1)).astype(np.float32)[:, None]
     returns = np.zeros((steps, nodes), np.float32)
-    for edges in adjacency.chunks():  # The first step needs no probes.
+    for edges in given.chunks():  # The first step needs no probes.
         returns[0] += np.bincount(edges.targets[edges.sources == edges.targets], minlength=nodes)
     returns[0] *= share[:, 0]
 
-    blocks: Iterable[Array] = ()
     if steps > 1:
-        blocks = _identity(nodes) if is_exact(nodes, adjacency.num_edges, steps) else _random_signs(nodes)
-    for probes in blocks:
-        walkers = share * (adjacency @ probes)
-        for step in range(1, steps):
-            walkers = share * (adjacency @ walkers)
-            returns[step] += np.einsum("ij,ij->i", probes, walkers)
+        outgoing = given if counts.undirected else _reversed(given, scratch)
+        for probes in _identity(nodes) if is_exact(nodes, given.num_edges, steps) else _random_signs(nodes):
+            walkers = share * (outgoing @ probes)
+            for step in range(1, steps):
+                walkers = share * (outgoing @ walkers)
+                returns[step] += np.einsum("ij,ij->i", probes, walkers)
     # Where all nodes are alike, as on a torus, `data.standardize` would blow their rounding errors up to a feature.
     is_constant = np.ptp(returns, axis=1) <= _ROUNDING * returns.max(axis=1)
     returns[is_constant] = returns[is_constant, :1]
     return returns.clip(0, 1, out=returns).T
+
+
+def _reversed(given: Adjacency, scratch: Path) -> Adjacency:
+    (folder := scratch / "reversed").mkdir()
+    reverses = (EdgeChunk(targets, sources) for sources, targets, _ in given.chunks())
+    write_edges(reverses, given.num_nodes, ColumnStats(0, False, "edge", ""), False, folder, scratch)
+    return Adjacency(folder)
 
 
 def _identity(nodes: int) -> Iterator[Array]:

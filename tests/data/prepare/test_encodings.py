@@ -78,6 +78,18 @@ def test_random_walks_on_a_directed_graph_match_pyg(encode, steps):
     np.testing.assert_allclose(encode(300, edges, random_walk=steps), theirs, atol=1e-6)
 
 
+@pytest.mark.parametrize("steps", [1, 4])
+def test_random_walks_on_an_undirected_graph_match_dense_powers(tmp_path, steps):
+    edges = np.random.default_rng(0).integers(20, size=(50, 2))
+    path = write_npz(tmp_path / "g.npz", edges=np.vstack([edges, [3, 3]]), x=np.ones((20, 1)))
+    matrix = np.zeros((20, 20))
+    matrix[*edges.T] = matrix[*edges.T[::-1]] = matrix[3, 3] = 1
+    walk = matrix / matrix.sum(1, keepdims=True).clip(1)
+    expected = np.stack([np.linalg.matrix_power(walk, step + 1).diagonal() for step in range(steps)], axis=1)
+    found = dataset(path=path, undirected=True, encodings={"random_walk": steps}).features[:, 1:]
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
 def test_estimated_random_walks_say_so_and_have_the_stated_error(tmp_path, monkeypatch):
     monkeypatch.setattr(random_walk, "EXACT_WORK", 0)
     edges = random_edges(400, 800)
