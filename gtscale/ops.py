@@ -8,7 +8,6 @@ heads `part.head_slice(heads)`, and every rank must make the same calls in the s
 import torch
 from torch import Tensor
 
-from gtscale.kernels import unfused
 from gtscale.kernels.attention import Edges, Nodes, Scoring
 from gtscale.kernels.backend import sum_type
 from gtscale.kernels.derivatives import refuse_tangents
@@ -180,8 +179,7 @@ def attend(
     q, k, v = _operands(part, q, k=k, v=v)
     heads = q.shape[1]
     edge_query, edge_attr = _edge_operands(part, q, edge_query, edge_attr)
-    scale = q.shape[2] ** -0.5 if scale is None else float(scale)
-    scoring = Scoring(scale, negative_slope, dropout, part.head_slice(heads).start)
+    scoring = _scoring(part, q, scale, negative_slope, dropout)
     edges = Edges(edge_attr, part.edge_mask, None if key is None else part.global_edge_ids, _bias(part, q, bias))
     is_plain = all(x is None for x in (key, att, *edges))
     if fused and is_plain and chunked_attention.applies_to(part):
@@ -216,8 +214,7 @@ def attention_weights(
     q, k = _operands(part, q, k=k)
     heads = q.shape[1]
     edge_query, edge_attr = _edge_operands(part, q, edge_query, edge_attr)
-    scale = q.shape[2] ** -0.5 if scale is None else scale
-    scoring = Scoring(scale, negative_slope, dropout, part.head_slice(heads).start)
+    scoring = _scoring(part, q, scale, negative_slope, dropout)
     q, k = part.to_block(q, k)
     nodes = Nodes(q, k, k[..., :1], edge_query, key, _own_heads(part, att, q.dtype))
     edges = Edges(edge_attr, part.edge_mask, part.global_edge_ids)
@@ -236,19 +233,6 @@ def aggregate(x: Tensor, part: Shard, weights: Tensor | None = None) -> Tensor:
     (channels,) = part.to_block(x)
     out = part.block.spmm(_edge_weights(part, weights, x.dtype), channels.transpose(1, 2))
     return part.to_owners(out.transpose(1, 2), x.shape[1])[..., 0]
-
-
-def sum_edges(values: Tensor, part: Shard) -> Tensor:
-    """Sum `[edges, width]` values over the kept edges into each row of the block, without communicating."""
-    weights = _edge_weights(part, None, values.dtype)
-    return unfused.spmm(weights, values[:, None], values.dtype, None, *part.block.incidence.tensors)[:, 0]
-
-
-def in_degrees(part: Shard) -> Tensor:
-    """Return how many kept edges enter each row of the block. This rank's nodes are the rows `part.own_rows`."""
-    if part.edge_mask is None:
-        return torch.stack([piece.offsets.diff() for piece in part.block.pieces]).sum(0)
-    return sum_edges(torch.ones(part.block.num_edges, 1, device=part.device), part)[:, 0].long()
 
 
 def autocast(x: Tensor) -> Tensor:
@@ -293,6 +277,12 @@ def _operands(part: Shard, q: Tensor | None, **sources: Tensor) -> list[Tensor]:
         if x.shape[1] != first.shape[1] or (name == "k" and x.shape[2] != first.shape[2]):
             raise ValueError(f"{name} has [heads, dim] = {list(x.shape[1:])}, but q has {list(first.shape[1:])}")
     return tensors
+
+
+def _scoring(part: Shard, q: Tensor, scale: float | None, negative_slope: float | None, dropout: float) -> Scoring:
+    """Return how this rank scores its heads of `q`. The default scale is `dim ** -0.5`."""
+    _, heads, dim = q.shape
+    return Scoring(dim**-0.5 if scale is None else float(scale), negative_slope, dropout, part.head_slice(heads).start)
 
 
 def _edge_operands(

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gtscale.kernels.csr import Csr
 from gtscale.parallel.block import Block
+from gtscale.parallel.edge_sums import in_degrees, sum_edges
 from gtscale.parallel.shard import Shard
 
 _CHUNK_EDGES = 2**18
@@ -45,6 +46,17 @@ def with_self_loops(part: Shard) -> tuple[Shard, Loops]:
     if mask is not None:
         mask = loops.extend(mask, mask.new_ones(len(loops.replaced)))
     return replace(part, block=loops.block, edge_ids=loops.edge_ids, edge_mask=mask), loops
+
+
+def with_loop_features(edge_attr: Tensor, looped: Shard, loops: Loops, fill_value: float | Tensor | str) -> Tensor:
+    """Return `[edges, features]` for the shard with self-loops, whose features follow from PyG's `fill_value`."""
+    fill = edge_attr.new_zeros(len(loops.replaced), edge_attr.shape[1])
+    if not isinstance(fill_value, str):
+        return loops.extend(edge_attr, fill + fill_value)
+    fill = sum_edges(loops.extend(edge_attr, fill), looped)
+    if fill_value == "mean":
+        fill = fill / (in_degrees(looped) - 1).clamp(min=1)[:, None]
+    return loops.extend(edge_attr, fill)
 
 
 def _build(part: Shard) -> Loops:

@@ -1,7 +1,5 @@
 """The graph attention layer of Veličković et al., arXiv 1710.10903."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -9,27 +7,23 @@ from gtscale import ops
 from gtscale.nn.conv.base import (
     Adjacency,
     Attention,
-    Conv,
     Features,
     Flow,
     Kernel,
     Size,
     along_flow,
-    check_flow,
     check_kernel,
     check_reversible,
     edge_features,
-    edges_as_given,
     pair,
     unpack_bipartite,
 )
-from gtscale.nn.dropout import DropoutModule, check_rate
+from gtscale.nn.conv.gat_base import GATBase
 from gtscale.nn.linear import glorot_linear, weight_of
-from gtscale.parallel.self_loops import Loops, with_self_loops
-from gtscale.parallel.shard import Shard
+from gtscale.parallel.self_loops import with_loop_features, with_self_loops
 
 
-class GATConv(Conv, DropoutModule):
+class GATConv(GATBase):
     """The graph attention layer, with the arguments and state_dict of PyG's `GATConv`.
 
     For each head, and with the sums over the edges `j -> i`, it computes
@@ -79,18 +73,25 @@ class GATConv(Conv, DropoutModule):
         *,
         kernel: Kernel = "fused",
     ) -> None:
-        super().__init__()
-        if getattr(negative_slope, "requires_grad", False):
-            raise ValueError("negative_slope cannot be learned: pass a number")
+        super().__init__(
+            in_channels,
+            out_channels,
+            heads,
+            concat,
+            negative_slope,
+            dropout,
+            add_self_loops,
+            edge_dim,
+            fill_value,
+            residual,
+            flow,
+        )
         if isinstance(fill_value, str) and fill_value not in ("mean", "add", "sum"):
             raise ValueError(f"fill_value must be a number, a tensor, 'mean' or 'add', not {fill_value!r}")
-        self.in_channels, self.out_channels, self.heads, self.edge_dim = in_channels, out_channels, heads, edge_dim
-        self.concat, self.negative_slope, self.residual = concat, float(negative_slope), residual
-        self.add_self_loops, self.fill_value, self.flow = add_self_loops, fill_value, check_flow(flow)
-        self.dropout, self.kernel = check_rate("dropout", dropout), check_kernel(kernel)
+        self.kernel = check_kernel(kernel)
 
         (sources, targets), width = pair(in_channels), heads * out_channels
-        merged, shared = width if concat else out_channels, isinstance(in_channels, int)
+        shared = isinstance(in_channels, int)
         self.lin = glorot_linear(sources, width) if shared else None
         self.lin_src = None if shared else glorot_linear(sources, width)
         self.lin_dst = None if shared else glorot_linear(targets, width)
@@ -98,8 +99,7 @@ class GATConv(Conv, DropoutModule):
         self.att_dst = nn.Parameter(torch.empty(1, heads, out_channels))
         self.lin_edge = None if edge_dim is None else glorot_linear(edge_dim, width)
         self.att_edge = None if edge_dim is None else nn.Parameter(torch.empty(1, heads, out_channels))
-        self.res = glorot_linear(targets, merged) if residual else None
-        self.bias = nn.Parameter(torch.empty(merged)) if bias else None
+        self._add_output_weights(bias)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -154,38 +154,12 @@ class GATConv(Conv, DropoutModule):
             part, loops = with_self_loops(part)
             edge_attr = None if edge_attr is None else with_loop_features(edge_attr, part, loops, self.fill_value)
         part, edge_attr = along_flow(self.flow, part, edge_attr)
-
-        scoring: dict[str, Any] = {
-            "negative_slope": self.negative_slope,
-            "edge_query": edge_query,
-            "edge_attr": edge_attr,
-            "dropout": self.dropout,
-            "key": self.dropout_key(self.dropout),
-        }
-        out, _ = ops.attend(q, k, v, part, **scoring, fused=self.kernel == "fused")
-        out = out.flatten(1) if self.concat else out.mean(1)
-        if self.res is not None and targets is not None:
-            out = out + self.res(targets)
-        result = out if self.bias is None else out + self.bias
-        if not return_attention_weights:
-            return result
-        return result, edges_as_given(self.flow, *ops.attention_weights(q, k, part, **scoring))
+        fused = self.kernel == "fused"
+        return self._attend(
+            q, k, v, part, targets, return_attention_weights, fused, edge_query=edge_query, edge_attr=edge_attr
+        )
 
     def _scorer(self, layer: nn.Linear, vector: Tensor, x: Tensor) -> Tensor:
         """Return `W^T att` as `[heads, channels of x]`, which scores `x` directly: `att . (W x) = (W^T att) . x`."""
         weight = weight_of(layer, x).unflatten(0, (self.heads, self.out_channels))
         return (weight * vector[0, :, :, None]).sum(1)
-
-    def extra_repr(self) -> str:
-        return f"{self.in_channels}, {self.out_channels}, heads={self.heads}"
-
-
-def with_loop_features(edge_attr: Tensor, looped: Shard, loops: Loops, fill_value: float | Tensor | str) -> Tensor:
-    """Return `[edges, features]` for the shard with self-loops, whose features follow from PyG's `fill_value`."""
-    fill = edge_attr.new_zeros(len(loops.replaced), edge_attr.shape[1])
-    if not isinstance(fill_value, str):
-        return loops.extend(edge_attr, fill + fill_value)
-    fill = ops.sum_edges(loops.extend(edge_attr, fill), looped)
-    if fill_value == "mean":
-        fill = fill / (ops.in_degrees(looped) - 1).clamp(min=1)[:, None]
-    return loops.extend(edge_attr, fill)

@@ -1,33 +1,27 @@
 """The graph attention layer of Brody et al., arXiv 2105.14491."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from gtscale import ops
 from gtscale.nn.conv.base import (
     Adjacency,
     Attention,
-    Conv,
     Features,
     Flow,
     along_flow,
-    check_flow,
     check_reversible,
     edge_features,
-    edges_as_given,
     pair,
     unpack_inputs,
 )
-from gtscale.nn.dropout import DropoutModule, check_rate
+from gtscale.nn.conv.gat_base import GATBase
 from gtscale.nn.linear import glorot_linear
 from gtscale.parallel.self_loops import with_self_loops
 
 _NO_EDGE_FEATURES = "the fused GATv2Conv takes no edge features: convert PyG's layer, which then runs in chunks"
 
 
-class GATv2Conv(Conv, DropoutModule):
+class GATv2Conv(GATBase):
     """The graph attention layer with dynamic scores, with the arguments and state_dict of PyG's `GATv2Conv`.
 
     For each head, and with the sums over the edges `j -> i`, it computes
@@ -75,23 +69,28 @@ class GATv2Conv(Conv, DropoutModule):
         residual: bool = False,
         flow: Flow = "source_to_target",
     ) -> None:
-        super().__init__()
-        if getattr(negative_slope, "requires_grad", False):
-            raise ValueError("negative_slope cannot be learned: pass a number")
+        super().__init__(
+            in_channels,
+            out_channels,
+            heads,
+            concat,
+            negative_slope,
+            dropout,
+            add_self_loops,
+            edge_dim,
+            fill_value,
+            residual,
+            flow,
+        )
         if edge_dim is not None:
             raise ValueError(_NO_EDGE_FEATURES)
-        self.in_channels, self.out_channels, self.heads, self.edge_dim = in_channels, out_channels, heads, edge_dim
-        self.concat, self.negative_slope, self.residual = concat, float(negative_slope), residual
-        self.add_self_loops, self.fill_value, self.flow = add_self_loops, fill_value, check_flow(flow)
-        self.dropout, self.share_weights = check_rate("dropout", dropout), share_weights
+        self.share_weights = share_weights
 
         (sources, targets), width = pair(in_channels), heads * out_channels
-        merged = width if concat else out_channels
         self.lin_l = glorot_linear(sources, width, bias)
         self.lin_r = self.lin_l if share_weights else glorot_linear(targets, width, bias)
         self.att = nn.Parameter(torch.empty(1, heads, out_channels))
-        self.res = glorot_linear(targets, merged) if residual else None
-        self.bias = nn.Parameter(torch.empty(merged)) if bias else None
+        self._add_output_weights(bias)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -129,21 +128,4 @@ class GATv2Conv(Conv, DropoutModule):
         if self.add_self_loops:
             part, _ = with_self_loops(part)
         part, _ = along_flow(self.flow, part, None)
-
-        scoring: dict[str, Any] = {
-            "att": self.att,
-            "negative_slope": self.negative_slope,
-            "dropout": self.dropout,
-            "key": self.dropout_key(self.dropout),
-        }
-        out, _ = ops.attend(q, k, k, part, **scoring)
-        out = out.flatten(1) if self.concat else out.mean(1)
-        if self.res is not None:
-            out = out + self.res(targets)
-        result = out if self.bias is None else out + self.bias
-        if not return_attention_weights:
-            return result
-        return result, edges_as_given(self.flow, *ops.attention_weights(q, k, part, **scoring))
-
-    def extra_repr(self) -> str:
-        return f"{self.in_channels}, {self.out_channels}, heads={self.heads}"
+        return self._attend(q, k, k, part, targets, return_attention_weights, att=self.att)

@@ -18,6 +18,7 @@ from gtscale.nn.conv.base import (
     values_of,
 )
 from gtscale.nn.linear import linear
+from gtscale.parallel.edge_sums import in_degrees
 
 
 class SAGEConv(Conv):
@@ -90,7 +91,7 @@ class SAGEConv(Conv):
         part, _ = along_flow(self.flow, part, None)
         out = ops.aggregate(sources if self.lin is None else self.lin(sources).relu(), part, values_of(edge_index))
         if self.aggr == "mean":
-            degrees = ops.in_degrees(part)[part.own_rows, None].clamp(min=1)
+            degrees = in_degrees(part)[part.own_rows, None].clamp(min=1)
             out = (out / degrees.to(sum_type(out.dtype))).to(out.dtype)
         out = self.lin_l(out)
         if self.lin_r is not None and targets is not None:

@@ -15,10 +15,9 @@ from torch.utils._pytree import tree_map_only
 from gtscale.errors import UserError
 from gtscale.kernels.dropout import dropout
 from gtscale.nn.conv.base import along_flow
-from gtscale.nn.conv.gat_conv import with_loop_features
 from gtscale.nn.dropout import make_key
 from gtscale.parallel.chunks import Chunks, EdgeWork, Rows, Subgraph, map_chunks
-from gtscale.parallel.self_loops import Loops, with_self_loops
+from gtscale.parallel.self_loops import Loops, with_loop_features, with_self_loops
 from gtscale.parallel.shard import Shard
 from gtscale.pyg.layers.layer_call import LayerCall
 
@@ -37,11 +36,20 @@ class ChunkedLayer:
     """How one layer runs in chunks, with what its check on a small graph has learned."""
 
     work: EdgeWork
-    size: int | None = None  # of a chunk, in edges and targets. If None, it follows from `work`.
     # For the layer's n-th dropout and for its attention weights, the kinds of rows whose count has always fitted.
     _fitting: dict[int | str, list[str]] = field(default_factory=dict)
     # The tensors for `propagate` that have no row for each node or edge, even where their length happens to fit.
     _whole: set[str] = field(default_factory=set)
+    _size: int | None = None  # of a chunk, in edges and targets. If None, it follows from `work`.
+
+    @contextmanager
+    def in_chunks_of(self, size: int) -> Iterator[None]:
+        """Use chunks of `size` during the block, so that the check's small graph has several."""
+        self._size = size
+        try:
+            yield
+        finally:
+            self._size = None
 
     def propagate(self, layer: Any, part: Shard, key: Tensor | None, arguments: dict[str, Any]) -> Tensor:
         """Compute `layer.propagate`. Only what a message reads of its source, such as `x_j`, travels between ranks."""
@@ -105,7 +113,7 @@ class ChunkedLayer:
             ends, ids = chunk.source_ids[edge_index.T], ids_of("attention weights", alpha)
             return [out[chunk.own], ends[own], alpha[own], ids[own]]
 
-        chunks = Chunks(part, self.size or _chunk_size(self.work, part.device), self.work)
+        chunks = Chunks(part, self._size or _chunk_size(self.work, part.device), self.work)
         if any(map(nn.parameter.is_lazy, layer.parameters())):
             with torch.no_grad():
                 map_chunks(run, chunks, inputs, [])
@@ -221,7 +229,10 @@ def _as_rows(layer: Any, part: Shard, arguments: dict[str, Any], methods: list[s
 
 
 def _row_ids(chunk: Subgraph, total_edges: int) -> dict[str, Tensor]:
-    """Return the global ids of each kind of rows that a layer's tensor may have. Loops are numbered as ours are."""
+    """Return the global ids of each kind of rows that a layer's tensor may have.
+
+    A loop that the layer adds has the id that `with_self_loops` would give it, so both drop the same loops.
+    """
     nodes = {"sources": chunk.source_ids, "targets": chunk.target_ids.long()}
     edges = {"edges": chunk.edge_ids, "other edges": chunk.edge_ids[chunk.edge_index[0] != chunk.edge_index[1]]}
     looped = {f"{a}, and loops of {b}": torch.cat([edges[a], total_edges + nodes[b]]) for a in edges for b in nodes}

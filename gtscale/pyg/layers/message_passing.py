@@ -89,13 +89,13 @@ class ShardedForward:
             except UserError:  # The integers may index a table that has one row.
                 case = SmallCase(self._layer, arguments, call, categories=1)
             failure = None
-            by_message, whole = (ChunkedLayer(case.work, CHUNK_SIZE) for _ in range(2))
+            by_message, whole = ChunkedLayer(case.work), ChunkedLayer(case.work)
             in_chunks = [Way("propagate", by_message.propagate), Way("forward", partial(whole.forward, call=call))]
             for way in in_chunks if self._spmm is None else [self._spmm]:
                 try:
-                    if case.agrees(partial(way.run, _without_dropout, call.graph)):
-                        by_message.size = whole.size = None
-                        return way
+                    with by_message.in_chunks_of(CHUNK_SIZE), whole.in_chunks_of(CHUNK_SIZE):
+                        if case.agrees(partial(way.run, _without_dropout, call.graph)):
+                            return way
                     failure = None
                 except Exception as error:
                     failure = error
