@@ -27,6 +27,7 @@ nav:
       - Describe your hardware: hardware.md
       - Run on a cluster: cluster.md
       - Inspect a run: reports.md
+      - Log to MLflow or W&B: logging.md
       - Validate a GPU: gpu-validation.md
       - Troubleshoot: troubleshooting.md
   - Reference:

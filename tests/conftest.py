@@ -9,17 +9,28 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The loggers' libraries must send nothing anywhere, and they read some of these when they are imported.
+os.environ |= {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_TRACKING_URI": "mlruns",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+    "WANDB_ERROR_REPORTING": "false",
+    "WANDB_MODE": "offline",
+}
+
 pytest_plugins = ["tests.commands", "tests.threaded_runs"]
 
 ROOT = Path(__file__).parent.parent
-PUBLIC_PACKAGES = "gtscale", "gtscale.nn", "gtscale.data", "gtscale.config", "gtscale.kernels.cuda"
+PUBLIC_PACKAGES = "gtscale", "gtscale.nn", "gtscale.data", "gtscale.config", "gtscale.kernels.cuda", "gtscale.loggers"
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Keep prepared graphs and compiled kernels out of the home folder."""
+    """Keep prepared graphs, compiled kernels and W&B's files out of the home folder."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GTSCALE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in ("GTSCALE_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("cache")))
         yield
 
 

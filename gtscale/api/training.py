@@ -17,6 +17,7 @@ from gtscale.api.run import Run
 from gtscale.config import Config, load_config
 from gtscale.config.objects import KINDS
 from gtscale.errors import UserError
+from gtscale.loggers import with_configured_loggers
 from gtscale.runs.records import EpochRecord
 from gtscale.runtime.job import Job
 from gtscale.runtime.script import join_from_script
@@ -93,6 +94,7 @@ def train(config: Config, job: Job, callbacks: Sequence[object] = ()) -> Run:
     """Train on the ranks of a job that has been joined. `fit` and `gtscale train` both come here."""
     for kind in KINDS:
         config.objects.get(kind)  # A run's config.yaml may name one that has not been given again.
+    callbacks = with_configured_loggers(callbacks, config)
     result = Run(resume.folder_of(config), config)
     result.finish(run.train(config, job, partial(_notifying, callbacks, result, job)))
     return result

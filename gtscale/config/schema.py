@@ -112,6 +112,10 @@ class TrainConfig(Section):
     """The number of epochs between checkpoints."""
     tensorboard: Annotated[bool, Role.INCIDENTAL] = False
     """Whether to log to `RUN/tensorboard` too. It needs the `tensorboard` extra."""
+    mlflow: Annotated[bool, Role.INCIDENTAL] = False
+    """Whether to log to MLflow too, at `MLFLOW_TRACKING_URI`. It needs the `mlflow` extra."""
+    wandb: Annotated[bool, Role.INCIDENTAL] = False
+    """Whether to log to Weights & Biases too. It needs the `wandb` extra."""
     trace: Annotated[bool, Role.INCIDENTAL] = False
     """Whether each rank writes a torch.profiler trace of three epochs to `RUN/trace`."""
 

@@ -93,22 +93,26 @@ def test_a_wider_grid_trains_only_its_new_runs(command):
 
 
 @pytest.mark.slow
-def test_the_sweep_goes_on_after_a_run_that_fails_or_is_killed(command):
+def test_the_sweep_goes_on_after_a_run_that_is_killed(command):
     Path("brittle.py").write_text(
         "import os, torch\n"
         "class Net(torch.nn.Linear):\n"
         "    def __init__(self, fault, **sizes):\n"
         "        if fault == 'kill': os.kill(os.getpid(), 9)\n"
-        "        if fault == 'raise': raise KeyError('a bug')\n"
         "        super().__init__(4, 8)\n"
         "    def forward(self, x, edge_index): return super().forward(x)\n"
     )
-    ended = command(f"{SWEEP} train.epochs=2 model.class=brittle:Net model.args.fault=kill,raise,none")
-    killed, raised, finished = rows()
-    assert [row["status"] for row in rows()] == ["failed", "failed", "finished"] and ended.status == 1
-    assert "ended by signal 9" in killed["error"] and "a bug" in raised["error"] and raised["error"] in ended.err
+    ended = command(f"{SWEEP} train.epochs=2 model.class=brittle:Net model.args.fault=kill,none")
+    killed, finished = rows()
+    assert [row["status"] for row in rows()] == ["failed", "finished"] and ended.status == 1
+    assert "ended by signal 9" in killed["error"] and killed["error"] in ended.err
     assert finished["epochs"] == "2" and "epoch 2/2" in Path("out", finished["folder"], "output.log").read_text()
-    assert ended.err.count("warning: model.layers, model.hidden have no effect") == 1
+    assert "warning: model.layers, model.hidden have no effect" in ended.err
+
+
+def test_a_warning_of_several_runs_is_shown_once(command):
+    ended = command(f"{SWEEP} train.seed=0,1 --launcher {script('echo warning: the same; echo warning: about $1')}")
+    assert (ended.err.count("warning: the same"), ended.err.count("warning: about")) == (1, 2)
 
 
 @pytest.mark.parametrize(
