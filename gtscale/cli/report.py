@@ -17,10 +17,10 @@ def report(
         typer.Option(help="The page. By default report.html, inside the run if there is one.", show_default=False),
     ] = None,
 ) -> None:
-    """Write one HTML page: learning curves, where the time and the memory went, and the spread over runs."""
+    """Write one HTML page: how good the model is, its learning curves, and where the time and the memory went."""
     from gtscale.data.inputs import input_paths
     from gtscale.files import atomic_write, refuse_to_replace
-    from gtscale.report import findings, page
+    from gtscale.report import findings, page, quality
     from gtscale.report.results import read_run
     from gtscale.runs.folder import altered_files
 
@@ -42,5 +42,6 @@ def report(
     ):
         partial.write_text(text, "utf-8", errors="replace")
     if len(found) == 1:
+        typer.echo(quality.verdict(found[0]))
         typer.echo(findings.bottleneck(found[0]))
     typer.echo(f"wrote {out}")

@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gtscale.report.results import Run
-from gtscale.runs.records import Summary
 from gtscale.units import size_text, time_text
 
 
@@ -64,11 +63,6 @@ def comparisons(run: Run) -> list[Comparison]:
         for name, key, value, show in rows
         if predicted.get(key) is not None and (value or predicted[key])
     ]
-
-
-def metric_name(summary: Summary | None) -> str:
-    metric = "Score" if summary is None else summary.metric
-    return {"accuracy": "Accuracy", "roc_auc": "ROC-AUC", "rmse": "RMSE"}.get(metric, metric)
 
 
 def spread(values: Sequence[float | None], show: Callable[[float], str] = "{:.4f}".format) -> str:

@@ -1,14 +1,13 @@
 """Fills in page.html. The template escapes every value but the charts."""
 
 from collections.abc import Sequence
-from importlib.resources import files
 from itertools import pairwise
 from typing import NamedTuple
 
-from jinja2 import Environment, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 import gtscale
-from gtscale.report import findings
+from gtscale.report import charts, findings, quality
 from gtscale.report.charts import COLOURS, Curve, chart, colour
 from gtscale.report.results import Run, grouped
 from gtscale.units import size_text, time_text
@@ -18,19 +17,26 @@ class Panel(NamedTuple):
     title: str
     svg: str
     key: Sequence[tuple[str, str]] = ()  # names and colours
+    note: str = ""
 
 
 def render(runs: Sequence[Run]) -> str:
     """Return the HTML page about `runs`."""
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    loader = PackageLoader(__package__, ".")
+    environment = Environment(
+        loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
     environment.filters |= {"seconds": time_text, "size": size_text, "spread": findings.spread}
-    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    environment.filters |= {"metric": quality.title, "score": quality.score_text, "count": "{:,}".format}
+    environment.filters["baseline_on_test"] = quality.baseline_on_test
+    environment.globals["quality"] = quality
     groups = grouped(runs) if len(runs) > 1 else {}
-    return template.render(
+    return environment.get_template("page.html").render(
         version=gtscale.__version__,
         runs=runs,
         groups=groups,
         overview=_overview(list(groups.values())) if groups else [],
+        errors=_errors,
         learning=_learning,
         over_time=_over_time,
         findings=findings,
@@ -47,6 +53,26 @@ def _overview(groups: list[list[Run]]) -> list[Panel]:
     ]
 
 
+def _errors(run: Run) -> list[Panel]:
+    """Draw where a finished run's model goes wrong, if its task has a chart for that."""
+    if (found := run.diagnostics) is None:
+        return []
+    if curve := found.precision_recall:
+        positive = found.classes[1]
+        chosen = (positive.scores["recall"], positive.scores["precision"]) if positive.predicted else None
+        svg = charts.precision_recall(curve, chosen, positive.nodes / found.nodes)
+        note = "Each threshold gives one point, and the dot is the run's. The dashed line is guessing at random."
+        return [Panel("Precision and recall", svg, note=note)]
+    if residuals := found.residuals:
+        nodes = f"{sum(residuals.counts):,} {quality.split_name(found.split)} nodes"
+        sample = nodes if len(residuals.labels) == sum(residuals.counts) else f"{len(residuals.labels)} of the {nodes}"
+        return [
+            Panel("Labels against predictions", charts.scatter(residuals), note=f"{residuals.target}, for {sample}."),
+            Panel("Residuals", charts.histogram(residuals), note=f"{residuals.target}, for all {nodes}."),
+        ]
+    return []
+
+
 def _learning(run: Run) -> list[Panel]:
     ranks = range(run.records[-1].ranks)
     records = [record for record in run.records if record.layout == run.records[-1].layout]
@@ -55,7 +81,7 @@ def _learning(run: Run) -> list[Panel]:
     return [
         Panel("Training loss", chart([_curve([run], "loss")], log=True)),
         Panel(
-            findings.metric_name(run.summary),
+            quality.title(run.summary.metric) if run.summary else "Score",
             chart([_curve([run], "val", 0), _curve([run], "test", 1)], marks=best),
             [("validation", colour(0)), ("test", colour(1))],
         ),

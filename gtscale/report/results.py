@@ -12,6 +12,7 @@ from typing import Any
 from gtscale.config import Config, load_config
 from gtscale.config.roles import Role, keys_with
 from gtscale.errors import UserError
+from gtscale.runs.diagnostics import Diagnostics
 from gtscale.runs.records import EpochRecord, Phases, Summary, read_metrics, read_summary
 
 
@@ -23,6 +24,7 @@ class Run:
     config: Config
     records: list[EpochRecord]
     summary: Summary | None  # None until the run has finished
+    diagnostics: Diagnostics | None = None  # likewise, and in the runs of earlier releases
 
     @cached_property
     def timed(self) -> list[EpochRecord]:
@@ -63,11 +65,12 @@ def read_run(folder: Path) -> Run:
     try:
         records = read_metrics(metrics)
         summary = read_summary(summary_file, Summary) if summary_file.exists() else None
+        diagnostics = read_summary(path, Diagnostics) if (path := folder / "diagnostics.json").exists() else None
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     if not records:
         raise UserError(f"{metrics} has no epoch yet. Wait for the first.")
-    return Run(folder, load_config(folder / "config.yaml"), records, summary)
+    return Run(folder, load_config(folder / "config.yaml"), records, summary, diagnostics)
 
 
 def grouped(runs: Sequence[Run]) -> dict[str, list[Run]]:

@@ -2,9 +2,8 @@
 
 from pydantic import BaseModel
 
+from gtscale.runs.records import FORMAT_VERSION
 from gtscale.runs.strict_json import strict_json
-
-FORMAT_VERSION = 1
 
 
 class Row(BaseModel):

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from gtscale.errors import UserError
 from gtscale.runs.strict_json import strict_json
 
-FORMAT_VERSION = 1  # of summary.json
+FORMAT_VERSION = 1  # of summary.json and diagnostics.json
 
 Fields = TypeVar("Fields", bound=BaseModel)
 Scores = dict[str, dict[str, float | None]]  # by "val" or "test", and then by metric
@@ -125,7 +125,10 @@ def read_metrics(path: Path) -> list[EpochRecord]:
 
 
 def read_summary(path: Path, schema: type[Fields]) -> Fields:
-    """Read a summary.json as `Summary`, or as a `schema` of only the fields that the caller needs."""
+    """Read a summary.json as `Summary`, or as a `schema` of only the fields that the caller needs.
+
+    It also reads diagnostics.json, which is written with the summary and shares its format version.
+    """
     try:
         fields = TypeAdapter(dict[str, Any]).validate_json(path.read_bytes())
         if fields.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import torch
 
+from gtscale.data.messages import setting
 from gtscale.registry.metrics import METRICS
 from gtscale.runs.checkpoint import Best
 from gtscale.runs.diagnostics import Diagnostics
@@ -69,8 +70,8 @@ def _warnings(
     if answer := card.only_answer():
         return [f"the model predicts {answer} for all {nodes}, so it is no better than the majority. {_advice(task)}"]
     judged = [task.metric if task.metric in baseline else task.standard_metrics[0]]
-    if "accuracy" in baseline and not _favours_rare_classes(task):
-        judged.append("accuracy")
+    if "accuracy" in baseline:
+        judged.append("balanced_accuracy" if _favours_rare_classes(task) else "accuracy")
     for metric in judged:
         own, other = scores[metric], baseline[metric]
         if own is None or other is None or (own > other if METRICS[metric].higher_is_better else own < other):
@@ -90,8 +91,13 @@ def _favours_rare_classes(task: Task) -> bool:
 
 
 def _advice(task: Task) -> str:
-    general = "Train for longer, try another train.lr, or give more informative features"
-    if task.dataset.task == "regression" or _favours_rare_classes(task):
-        return general
-    keys = "train.class_weight=balanced" + (" or train.threshold=f1" if task.dataset.task == "binary" else "")
-    return f"If some classes are rare, set {keys}. Otherwise {general[0].lower()}{general[1:]}"
+    general = "for longer, try another train.lr, or give more informative features"
+    dataset = task.dataset
+    if dataset.task == "regression" or _favours_rare_classes(task):
+        return f"Train {general}"
+    keys = "train.class_weight=balanced"
+    if isinstance(task, Binary) and dataset.classes:
+        keys += " or train.threshold=f1"
+        if (rarer := int(dataset.labels[dataset.train].mean() <= 0.5)) != task.positive:
+            keys += f", with {setting('train.positive_class', dataset.classes[rarer])}"
+    return f"If a class is rare, set {keys}. Otherwise train {general}"

@@ -18,7 +18,7 @@ from gtscale.train.tasks.metrics import ClassCounts
 
 RANKING_METRICS = {"roc_auc": metrics.mean_roc_auc, "average_precision": metrics.mean_average_precision}
 _ERROR_METRICS = {"rmse": metrics.rmse, "mae": metrics.mae, "r2": metrics.mean_r2}
-_CONFUSED_CLASSES, _CURVE_POINTS, _SAMPLED_NODES, _BINS = 16, 200, 500, 40
+_CONFUSED_CLASSES, _CURVE_POINTS, _SAMPLED_NODES, _BINS = 20, 200, 500, 40
 
 
 class Scorecard(ABC):
@@ -176,13 +176,15 @@ class RegressionCard(Scorecard):
         known = ~self.labels[:, target].isnan()
         values, labels = self.values[known, target].double().cpu(), self.labels[known, target].double().cpu()
         sample = _evenly_spaced(values.argsort(), _SAMPLED_NODES)
-        counts, edges = np.histogram((labels - values).numpy(), min(_BINS, math.isqrt(len(labels))))
+        residuals = (labels - values).numpy()
+        # Given only a number of bins, NumPy would refuse the huge and equal residuals of a model that has diverged.
+        edges = np.linspace(residuals.min(), residuals.max(), min(_BINS, math.isqrt(len(labels))) + 1)
         return Residuals(
             target=self.targets[target],
             labels=labels[sample].tolist(),
             predictions=values[sample].tolist(),
             edges=edges.tolist(),
-            counts=counts.tolist(),
+            counts=np.histogram(residuals, edges)[0].tolist(),
         )
 
 

@@ -219,6 +219,20 @@ def test_a_useless_model_draws_one_warning(command, task, bias, warning):
     assert warning in read("summary")["warnings"][0]
 
 
+def test_the_warnings_advice_mends_a_model_that_misses_a_rare_first_class(command):
+    model = "model.class=tests.train.tasks.labelled_graphs:Contrary model.args.bias=[9]"  # It ranks "ok" rightly.
+    line = f"gtscale train {' '.join(write_graph('g.npz', 'binary', names=['ok', 'fraud']))} {QUICK} {model}"
+    assert "train.threshold=f1, with train.positive_class=fraud." in command(line).err
+    assert "warning: the model" not in command(f"{line} train.threshold=f1 train.positive_class=fraud").err
+
+
+def test_a_regression_that_is_far_off_still_finishes(command):
+    model = "model.class=tests.train.tasks.labelled_graphs:Contrary model.args.bias=[3e18,0,0] train.clip=null"
+    ended = command(f"gtscale train {' '.join(write_graph('g.npz', 'regression'))} {QUICK} {model} output=run")
+    assert ended.status == 0 and sum(read("diagnostics")["residuals"]["counts"]) == 43
+    assert command("gtscale report run").status == 0
+
+
 @pytest.mark.parametrize("task", TASKS)
 def test_a_useful_model_draws_none(runs, task):
     assert runs.train(*write_graph("g.npz", task, signal=4), *FAST)["warnings"] == []

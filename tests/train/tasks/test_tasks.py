@@ -92,6 +92,11 @@ class WithVariance(Regression):
         return {"mean": scores[:, 0].numpy(), "variance": scores[:, 1].numpy()}
 
 
+class OwnEvaluation(Regression):
+    def evaluate(self, outputs, targets, job):
+        return 2 * super().evaluate(outputs, targets, job)
+
+
 @pytest.fixture
 def train_as(runs, monkeypatch):
     """Registers a task on regression labels, and trains it. It borrows a name, since the config has read them all."""
@@ -117,11 +122,21 @@ def test_a_new_task_trains_resumes_and_predicts(runs, train_as):
     assert [record["strategy"] for record in runs.records()] == ["gp-ag"] * 2 + ["single"] * 2
     dataset, values = data.load(config.data), predicted_table(runs, config).prediction
     assert summary["test"] == pytest.approx(mean_absolute_error(dataset.labels[dataset.test], values[dataset.test]))
+    assert summary["scores"]["test"].keys() == {"mae", "rmse", "r2"}
 
 
 def test_a_task_chooses_its_heads_width_and_its_columns(runs, train_as):
-    table = predicted_table(runs, train_as(WithVariance, "train.epochs=2")[0])
+    config, summary = train_as(WithVariance, "train.epochs=2")
+    assert summary["scores"] == {split: {"rmse": summary[split]} for split in ("val", "test")}
+    table = predicted_table(runs, config)
     assert list(table) == ["id", "mean", "variance"] and (table.variance > 0).all()
+
+
+def test_a_key_that_a_tasks_own_methods_would_ignore_is_refused(train_as):
+    with pytest.raises(UserError, match=r"does not suit the task multilabel\. Choose among rmse\."):
+        train_as(WithVariance, "train.metric=mae")
+    with pytest.raises(UserError, match=r"OwnEvaluation has its own `evaluate`, which ignores train\.metric"):
+        train_as(OwnEvaluation, "train.metric=mae")
 
 
 @pytest.mark.parametrize("released", [False, True])

@@ -1,0 +1,79 @@
+"""What the report says of how good a finished run's model is."""
+
+from typing import NamedTuple
+
+from gtscale.registry.metrics import METRICS
+from gtscale.report.results import Run
+from gtscale.runs.diagnostics import Confusion, Row
+from gtscale.runs.records import Summary
+
+_MOST_ROWS = 20  # of a table of classes or targets
+
+
+class Cell(NamedTuple):
+    nodes: int
+    share: float  # of its row
+
+
+def title(metric: str) -> str:
+    return METRICS[metric].title if metric in METRICS else metric
+
+
+def score_text(value: float | None) -> str:
+    """Format a score to four decimals, or fewer or more where an error in the labels' units calls for it."""
+    if value is None:
+        return "–"
+    if abs(value) >= 1000:
+        return f"{value:,.0f}"
+    return f"{value:.3g}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
+
+
+def baseline_name(summary: Summary) -> str:
+    return "mean" if "r2" in summary.baseline.get("test", {}) else "majority"
+
+
+def scored_split(summary: Summary) -> str:
+    """Return the split that the report is about: test, unless only validation has any score."""
+    scores = summary.scores.get("test", {summary.metric: summary.test})
+    return "val" if all(value is None for value in scores.values()) else "test"
+
+
+def baseline_on_test(summary: Summary) -> float | None:
+    return summary.baseline.get("test", {}).get(summary.metric)
+
+
+def split_name(split: str) -> str:
+    return "validation" if split == "val" else split
+
+
+def verdict(run: Run) -> str:
+    """Say how the model's score compares with the baseline's, and for two classes, what it finds."""
+    if (summary := run.summary) is None:
+        return "The run has not finished, so it has no final scores."
+    split = scored_split(summary)
+    scores = summary.scores.get(split, {summary.metric: getattr(summary, split)})
+    baseline = {metric: value for metric, value in summary.baseline.get(split, {}).items() if value is not None}
+    metric = next(iter(baseline)) if baseline and summary.metric not in baseline else summary.metric
+    if scores[metric] is None:
+        return "The run has no validation or test score."
+    text = f"{title(metric)} on the {split_name(split)} nodes is {score_text(scores[metric])}"
+    if baseline:
+        text += f", against {score_text(baseline[metric])} for always predicting the {baseline_name(summary)}"
+    if summary.positive_class is not None and scores.get("recall") is not None:
+        text += f". The model finds {scores['recall']:.0%} of the class {summary.positive_class!r}"
+        text += f", with a precision of {scores['precision']:.0%}" if scores["recall"] else ""
+    return f"{text}."
+
+
+def largest(rows: list[Row]) -> list[Row]:
+    """Return the rows with most nodes, in their own order."""
+    kept = sorted(range(len(rows)), key=lambda place: -rows[place].nodes)[:_MOST_ROWS]
+    return [rows[place] for place in sorted(kept)]
+
+
+def confusion_rows(confusion: Confusion) -> list[tuple[str, list[Cell]]]:
+    names = [*confusion.classes, "all others"]
+    return [
+        (name, [Cell(count, count / (sum(counts) or 1)) for count in counts])
+        for name, counts in zip(names, confusion.counts, strict=False)
+    ]
