@@ -1,55 +1,145 @@
 """`gtscale.load`, and the `Run` that it and `gtscale.fit` return."""
 
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from os import PathLike
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
+from gtscale.api.in_memory import as_frame, source_overrides, stores_folder, with_graph
+from gtscale.api.objects import with_objects
 from gtscale.config import Config, load_config
-from gtscale.runs.checkpoint import Tensors
+from gtscale.errors import UserError
+from gtscale.inference.predict import Predictor
+from gtscale.inference.saved_run import SavedRun, config_for_launch, require_weights
+from gtscale.models.instantiate import ModelSizes, copy_of, instantiate
+from gtscale.pyg.user_model import INSTALL_ADVICE, make_model
 from gtscale.runs.records import Summary, read_metrics, read_summary
+from gtscale.runtime.script import join_from_script, script_world_size
 
 if TYPE_CHECKING:
     from pandas import DataFrame
 
 
 class Run:
-    """A run.
+    """A training run, as `gtscale.fit` and `gtscale.load` return it and as a callback is given it.
 
-    >>> 1
-    1
+    Attributes:
+        folder: The run folder, from which the other attributes are read.
+        config: The job's config.
+
+    Example:
+        >>> import gtscale
+        >>> job = {"data": {"name": "synthetic", "synthetic": {"nodes": 100, "classes": 2}}, "model": {"hidden": 16}}
+        >>> run = gtscale.fit(job, "train.epochs=5", "output=runs/first")
+        graph synthetic (100 nodes, ...
+        >>> run, run.summary["epochs"]
+        (Run('runs/first'), 5)
+        >>> list(run.predict(labels=True))
+        ['id', 'prediction', 'score_0', 'score_1', 'entropy', 'split', 'label']
     """
 
-    def __init__(self, folder: Path, config: Config) -> None:
+    def __init__(self, folder: Path, config: Config, summary: dict[str, Any] | None = None) -> None:
         self.folder, self.config = folder, config
-        self._summary: dict[str, Any] | None = None
+        self._path, self._summary = folder.absolute(), summary  # A notebook may change its working directory.
+        self._model: nn.Module | None = None
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r})"
 
     @property
     def summary(self) -> dict[str, Any] | None:
         """The content of summary.json, or None until the run has finished."""
-        if self._summary is None and (path := self.folder / "summary.json").exists():
-            return read_summary(path, Summary).model_dump()
+        if self._summary is None and (path := self._path / "summary.json").exists():
+            self._summary = read_summary(path, Summary).model_dump(exclude={"format_version"})
         return self._summary
 
     @property
     def metrics(self) -> "DataFrame":
-        """The lines of metrics.jsonl, one row for each epoch so far. A score is NaN where there was no evaluation."""
+        """The lines of metrics.jsonl, a row for each epoch so far. `val` and `test` are NaN between evaluations."""
         from pandas import DataFrame
 
-        path = self.folder / "metrics.jsonl"
+        path = self._path / "metrics.jsonl"
         return DataFrame([record.model_dump() for record in (read_metrics(path) if path.exists() else [])])
 
-    def finish(self, summary: dict[str, Any]) -> None:
-        self._summary = summary
+    @property
+    def model(self) -> nn.Module:
+        """The model with its best weights, ready to evaluate. If a module was given to `fit` or `load`, it is that."""
+        if isinstance(given := self.config.objects.get("model"), nn.Module):
+            return given
+        if self._model is None or self._summary is None:  # The best weights of an unfinished run may still change.
+            self._model = self._build_model()
+        return self._model
 
-    def load_weights(self, model: nn.Module, weights: Tensors) -> None:
-        model.load_state_dict(weights)
+    def predict(
+        self, *overrides: str, data: Any = None, new_graph: bool = False, labels: bool = False, embeddings: bool = False
+    ) -> "DataFrame":
+        """Return the table of `gtscale predict`, with a row for each node. Under torchrun, every rank calls it.
+
+        Args:
+            overrides: Changes to the run's config, such as "train.device=cpu".
+            data: A new graph to predict for, in either of the forms that `gtscale.fit` takes.
+            new_graph: Whether the overrides name the files of a new graph, as in "data.nodes.path=june.csv".
+            labels: Whether to add each node's split and true label.
+            embeddings: Whether to add what the model's last layer reads.
+        """
+        require_weights(self._path)
+        config = config_for_launch(self._path, script_world_size(), [*overrides, *source_overrides(data)])
+        if (model := self.config.objects.get("model")) is not None:
+            config = with_objects(config, model=copy_of(model) if isinstance(model, nn.Module) else model)
+        with join_from_script(config) as job, ExitStack() as stack:
+            if data is not None:  # Nothing needs this graph again, so it leaves no store behind.
+                store = Path(stack.enter_context(TemporaryDirectory(prefix=".new-", dir=stores_folder(config))))
+                config = with_graph(config, data, store)
+            predictor = Predictor(config, job, self._path, new_graph or data is not None)
+            return as_frame(predictor.predictions(embeddings, labels), config.data)
+
+    def _build_model(self) -> nn.Module:
+        saved = SavedRun(self._path)
+        config = saved.config.model_copy(update={"objects": self.config.objects, "model": self.config.model})
+        sizes = ModelSizes(**saved.preprocessing.sizes)
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(config.train.seed)  # A user's class may draw values that it does not save.
+            is_built_in = config.model.class_ is None
+            model = make_model(config, sizes) if is_built_in else instantiate(config, sizes, INSTALL_ADVICE)
+        saved.load_weights(model)
+        return model.eval()
 
 
-def load(folder: str | Path) -> Run:
-    """Open a run.
+def load(folder: str | PathLike[str], model: nn.Module | Callable[..., nn.Module] | None = None) -> Run:
+    """Open a run that `gtscale.fit` or `gtscale train` has made.
 
-    >>> 1
-    1
+    Args:
+        folder: The run folder.
+        model: The model, if the run was given one as an object. A module is loaded with the run's best weights.
+
+    Returns:
+        The run, which need not have finished.
+
+    Example:
+        >>> import gtscale
+        >>> job = {"data": {"name": "synthetic", "synthetic": {"nodes": 100}}, "model": {"hidden": 16}}
+        >>> _ = gtscale.fit(job, "train.epochs=5", "output=runs/first")
+        graph synthetic (100 nodes, ...
+        >>> gtscale.load("runs/first").model.head
+        Linear(in_features=16, out_features=8, bias=True)
     """
-    return Run(Path(folder), load_config(Path(folder, "config.yaml")))
+    folder = Path(folder).expanduser()
+    if not (folder / "config.yaml").is_file():
+        raise UserError(f"{folder} has no config.yaml. Give the folder of a run.")
+    trained = load_config(folder / "config.yaml")
+    config = with_objects(trained, model=model)
+    if trained.objects.model is not None and config.objects.digests != trained.objects.digests:
+        warnings.warn(
+            f"the code or a setting of this model is not the same as when {folder} was trained, so its predictions "
+            "may differ",
+            stacklevel=2,
+        )
+    if isinstance(model, nn.Module):
+        SavedRun(folder).load_weights(model.eval())
+    return Run(folder, config)

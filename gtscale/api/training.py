@@ -84,7 +84,7 @@ def fit(
         finished = train(settings, job, callbacks)
         if isinstance(model, nn.Module):  # Only the main rank is sure to see the folder.
             best = job.broadcast((finished.folder / "best.safetensors").read_bytes() if job.is_main else b"")
-            finished.load_weights(model, safetensors.torch.load(best))
+            model.eval().load_state_dict(safetensors.torch.load(best))
             _trained_models.add(model)
     return finished
 
@@ -93,9 +93,9 @@ def train(config: Config, job: Job, callbacks: Sequence[object] = ()) -> Run:
     """Train on the ranks of a job that has been joined. `fit` and `gtscale train` both come here."""
     for kind in KINDS:
         config.objects.get(kind)  # A run's config.yaml may name one that has not been given again.
-    result = Run(resume.folder_of(config), config)
-    result.finish(run.train(config, job, partial(_notifying, callbacks, result, job)))
-    return result
+    folder = resume.folder_of(config)
+    summary = run.train(config, job, partial(_notifying, callbacks, Run(folder, config), job))
+    return Run(folder, config, summary)
 
 
 def _checked_callbacks(callbacks: Iterable[object]) -> list[object]:

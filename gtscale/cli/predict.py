@@ -14,6 +14,10 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(help="A .csv, .parquet or .xlsx file.", show_default="RUN/predictions.csv")
     ] = None,
+    new_graph: Annotated[
+        bool, typer.Option("--new-graph", help="Predict for the graph that the overrides name, not the training graph.")
+    ] = False,
+    labels: Annotated[bool, typer.Option("--labels", help="Also write each node's split and true label.")] = False,
     embeddings: Annotated[
         bool, typer.Option("--embeddings", help="Also write what the model's last layer reads.")
     ] = False,
@@ -28,7 +32,7 @@ def predict(
     out = out or run / "predictions.csv"
     config = predict.load_run(run, out, overrides or (), attention)
     with join(config) as job:
-        rows = predict.predict(config, job, run, out, embeddings, attention)
+        rows = predict.predict(config, job, run, out, embeddings, attention, labels, new_graph)
         if job.is_main:
             typer.echo(
                 f"wrote {rows:,} predictions to {out}"

@@ -5,36 +5,46 @@ from pathlib import Path
 from gtscale.config import Config
 from gtscale.config.fields import schema_fields
 from gtscale.config.unused import because, set_values, unused_model_keys, warnings_about
+from gtscale.data import Dataset
 from gtscale.errors import UserError
+from gtscale.inference.saved_run import SavedRun
 from gtscale.registry.tasks import TASKS
 from gtscale.runtime.job import Job
-from gtscale.train.consistency import Description, differences
+from gtscale.train.consistency import describe, differences
 from gtscale.train.unused_keys import unused_in_launch
 
 _SAME_MEANING = {"model.kernel", "model.dropout", "model.attention_dropout"}
+_FEATURE_KEYS = " ".join(
+    [
+        "standardize featureless expander encodings.degree encodings.random_walk encodings.laplacian",
+        *(f"{table}.{key}" for table in ("nodes", "edges") for key in ("features", "categorical", "dates", "text")),
+    ]
+)
 
 
-def check_meaning(asked: Description, trained: Description, config: Config, run: Path) -> list[str]:
+def check_meaning(config: Config, dataset: Dataset, run: SavedRun, new_graph: bool) -> list[str]:
     """Refuse a job that gives the weights another meaning than training did, and return warnings if it may do so."""
+    trained = describe(run.config, dataset) | run.job  # The weights of version 0.1.0 may name nothing but their graph.
+    asked = describe(config, dataset) | {"train.precision": run.config.train.precision}  # An override of it is meant.
     changed = differences(asked, trained)
     doubtful = {"model.class", "model.args", "train.precision"}  # A module or a file may only have moved.
     if config.model.class_ is not None:  # It may draw values that it does not save.
         doubtful.add("train.seed")
     fixed = {key for key in changed if key.startswith("model.")} | {"data.task"}
     fixed -= {*doubtful, *_SAME_MEANING, *unused_model_keys(config.model)}
-    if TASKS[asked["data.task"]].labels == "regression":  # The outputs are scaled by the training labels.
+    if TASKS[asked["data.task"]].labels == "regression" and not new_graph:  # The training labels scale the outputs.
         fixed.add("split")
 
     if found := "; ".join(text for key, text in changed.items() if key in fixed):
         raise UserError(
             f"This is not the job that was trained: {found}. "
-            f"Undo the change to {run / 'config.yaml'}, or leave out the override."
+            f"Undo the change to {run.folder / 'config.yaml'}, or leave out the override."
         )
     found = "; ".join(text for key, text in changed.items() if key in doubtful)
     return [f"the predictions may differ from those of the trained model, because {found}"] if found else []
 
 
-def unused_overrides(config: Config, own: Config, job: Job) -> list[str]:
+def unused_overrides(config: Config, own: Config, job: Job, new_graph: bool) -> list[str]:
     """Return warnings about the overrides that have turned the run's `own` config into `config` in vain."""
     for_training = {key for key in schema_fields(Config) if key.startswith("train.")}
     for_training -= {"train.precision", "train.device"}
@@ -42,7 +52,11 @@ def unused_overrides(config: Config, own: Config, job: Job) -> list[str]:
         for_training.remove("train.seed")
     for_training |= {"model.dropout", "model.attention_dropout", "parallel.recompute", "parallel.rebalance"}
     reasons = unused_in_launch(config, job) | dict.fromkeys(for_training, "no training takes place")
-    reasons |= because("predictions keep the run's split", "data", "split fractions")
+    if new_graph:
+        reasons |= because("a new graph gets the features that the run was trained on", "data", _FEATURE_KEYS)
+        reasons |= because("no split is drawn for a new graph", "data", "fractions")
+    else:
+        reasons |= because("predictions keep the run's split", "data", "split fractions")
     reasons["output"] = "--out names the file"
 
     before, after = set_values(own), set_values(config)

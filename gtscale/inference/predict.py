@@ -11,39 +11,103 @@ import torch
 from torch import Tensor, nn
 
 from gtscale.config import Config, load_config
-from gtscale.config.fields import schema_fields
-from gtscale.config.roles import Role, keys_with
+from gtscale.data import Dataset
 from gtscale.data.inputs import input_paths
-from gtscale.data.loading import EARLIER_READING, load_as_trained
+from gtscale.data.loading import EARLIER_READING
 from gtscale.errors import UserError
 from gtscale.files import refuse_to_replace
 from gtscale.inference.attention_table import attention_weights, table_chunks
+from gtscale.inference.label_columns import label_columns
+from gtscale.inference.new_graph import open_new_graph, score_lines
 from gtscale.inference.overrides import check_meaning, unused_overrides
 from gtscale.inference.prediction_table import check_destination, check_rows, write_table
+from gtscale.inference.saved_run import SavedRun, config_for_launch, require_weights
 from gtscale.kernels.cuda.autotuner import untuned
 from gtscale.kernels.precision import tf32_warnings
 from gtscale.nn.conv.base import Conv
 from gtscale.pyg.layers.message_passing import is_adapted
 from gtscale.pyg.rows.sharded_tensor import unmarked
-from gtscale.runs.checkpoint import read_best
 from gtscale.runtime.job import Job
 from gtscale.runtime.torchrun import world_size
-from gtscale.train.consistency import as_override, describe
 from gtscale.train.console import Console
 from gtscale.train.planning import plan_job
-from gtscale.train.tasks.base import Task, named_columns
+from gtscale.train.tasks.base import named_columns
 from gtscale.train.trainer import Trainer
 
+Chunks = Iterator[dict[str, Any]]  # The columns of a table by name, for some of its rows at a time.
 _CHUNK_VALUES = 2**23
+
+
+class Predictor:
+    """A run's best model on this rank's share of a graph. Every rank must make the same calls.
+
+    Args:
+        config: The run's config with the user's overrides, from `config_for_launch`.
+        job: The ranks.
+        run: The run's folder.
+        new_graph: Whether `config` may name another graph than the run was trained on.
+    """
+
+    def __init__(self, config: Config, job: Job, run: Path, new_graph: bool = False) -> None:
+        self._run, self._is_new, self._console = SavedRun(run, job.world_size), new_graph, Console(job.is_main)
+        saved = self._run
+        config.objects.get("model")  # It may not have been given again.
+        if new_graph:
+            self.dataset = open_new_graph(config, saved)
+            warnings, task_state = self.dataset.warnings, saved.preprocessing.task | saved.task_state
+        else:
+            self.dataset = saved.training_graph(config.data)
+            warnings, task_state = [x for x in self.dataset.warnings if x == EARLIER_READING], saved.task_state
+        for warning in (
+            *warnings,
+            *check_meaning(config, self.dataset, saved, new_graph),
+            *unused_overrides(config, saved.config, job, new_graph),
+            *tf32_warnings(job.device, config.train.precision),
+        ):
+            self._console.warn(warning)
+
+        if config.parallel.strategy == "auto":
+            config = plan_job(config, self.dataset, job).config
+        self._trainer = Trainer(config, self.dataset, job)
+        self._trainer.task.load_state(task_state)
+        saved.load_weights(self._trainer.model.eval())
+
+    def predictions(self, embeddings: bool = False, labels: bool = False) -> Chunks:
+        """Run the model, and return all nodes' rows in the order of the graph, on every rank."""
+        trainer = self._trainer
+        with torch.no_grad(), untuned(), ExitStack() as stack:  # One pass cannot repay a search.
+            last_input = stack.enter_context(_input_of_last_layer(trainer.model)) if embeddings else []
+            tensors = [trainer.outputs(trainer.data.part), *last_input]
+        advice = f"The run {self._run.folder} diverged, so train again with a lower train.lr."
+        trainer.require_finite(tensors[0], "Look for extreme values in its features." if self._is_new else advice)
+        if embeddings and (len(tensors) == 1 or len(tensors[1]) != len(tensors[0])):
+            raise UserError("The model's last layer does not read one row for each node. Leave out --embeddings.")
+        for line in score_lines(trainer, tensors[0]) if self._is_new else ():
+            self._console.info(line)
+        chunks = _in_node_order(tensors, trainer.data.part.nodes, self.dataset.num_nodes, trainer.job)
+        return (self._columns(start, labels, *rows) for start, rows in chunks)
+
+    def attention(self) -> Chunks:
+        """Run the model, and return a row for each edge and attention layer, on every rank."""
+        with torch.no_grad(), untuned():
+            return table_chunks(attention_weights(self._trainer), self._trainer)
+
+    def _columns(self, start: int, labels: bool, outputs: Tensor, embeddings: Tensor | None = None) -> dict[str, Any]:
+        """Return the table's columns for the nodes from `start` on."""
+        task, stop = self._trainer.task, start + len(outputs)
+        columns = {"id": self.dataset.ids(start, stop)} | task.columns(task.scores(outputs.double()).cpu())
+        if labels:
+            columns |= label_columns(self.dataset, slice(start, stop))
+        if embeddings is not None:
+            columns |= named_columns("embedding", range(embeddings.shape[1]), embeddings.cpu())
+        return columns
 
 
 def load_run(run: Path, out: Path, overrides: Sequence[str] = (), attention: Path | None = None) -> Config:
     """Check `run` and the files to write, and return the run's config, adapted to this launch's ranks and devices."""
-    for name in ("config.yaml", "best.safetensors"):
-        if not (run / name).is_file():
-            raise UserError(f"{run} has no {name}. Give the folder of a run that has been evaluated at least once.")
+    require_weights(run)
     check_destination(out)
-    config = _for_this_launch(run, overrides)
+    config = config_for_launch(run, world_size(), overrides)
     inputs = [*input_paths(load_config(run / "config.yaml")), *input_paths(config)]
     refuse_to_replace(out, inputs)
     if attention is not None:
@@ -54,88 +118,36 @@ def load_run(run: Path, out: Path, overrides: Sequence[str] = (), attention: Pat
     return config
 
 
-def _for_this_launch(run: Path, overrides: Sequence[str] = ()) -> Config:
-    trained, fields = load_config(run / "config.yaml"), schema_fields(Config)
-    changes = [f"{key}={as_override(fields[key].default)}" for key in sorted(keys_with(Config, Role.TRAINING_ONLY))]
-    if world_size() == 1 or trained.parallel.strategy == "single":
-        changes.append(f"parallel.strategy={'single' if world_size() == 1 else 'auto'}")
-    if trained.train.device == "cuda":
-        changes.append("train.device=auto")
-    return load_config(run / "config.yaml", [*changes, *overrides])
-
-
 def predict(
-    config: Config, job: Job, run: Path, out: Path, embeddings: bool = False, attention: Path | None = None
+    config: Config,
+    job: Job,
+    run: Path,
+    out: Path,
+    embeddings: bool = False,
+    attention: Path | None = None,
+    labels: bool = False,
+    new_graph: bool = False,
 ) -> int:
     """Write every node's prediction to `out`, and return the number of rows. Every rank must call it.
 
     With `attention`, the attention weights of every edge go to that file.
     """
-    weights, stored, task_state = read_best(run / "best.safetensors")
-    own, console = _for_this_launch(run), Console(job.is_main)
-    # A regression's outputs are scaled by the labels of the training nodes, so the run's split stays.
-    data = config.data.model_copy(update={"split": own.data.split, "fractions": own.data.fractions})
-    dataset = load_as_trained(data, stored["graph"])
-    if EARLIER_READING in dataset.warnings:
-        console.warn(EARLIER_READING)
-    if stored["graph"] != dataset.fingerprint:
-        raise UserError(
-            f"The graph {dataset.name} has changed since {run} was trained: its edges, features, ids "
-            "or labels differ. Point the run at the original files (data.KEY=PATH), leave out any override of how "
-            "they are read, or train again."
-        )
-    trained = describe(own, dataset) | stored  # The weights of version 0.1.0 may name nothing but their graph.
-    asked = describe(config, dataset) | {"train.precision": own.train.precision}  # An override of it is meant.
-    for warning in check_meaning(asked, trained, config, run) + unused_overrides(config, own, job):
-        console.warn(warning)
-    if config.parallel.strategy == "auto":
-        config = plan_job(config, dataset, job).config
-    for warning in tf32_warnings(job.device, config.train.precision):
-        console.warn(warning)
-    check_rows(out, dataset.num_nodes)
+    predictor = Predictor(config, job, run, new_graph)
+    check_rows(out, predictor.dataset.num_nodes)
     if attention is not None:
-        check_rows(attention, dataset.num_edges)
-    trainer = Trainer(config, dataset, job)
-    trainer.task.load_state(task_state)
-    try:
-        trainer.model.load_state_dict(weights)
-    except RuntimeError as error:
-        raise UserError(
-            f"{run / 'best.safetensors'} does not fit the model: {str(error).splitlines()[1].strip()} "
-            "Put back the model's code and settings as they were in training."
-        ) from None
-
-    trainer.model.eval()
-    with torch.no_grad(), untuned(), ExitStack() as stack:  # One pass cannot repay a search.
-        last_input = stack.enter_context(_input_of_last_layer(trainer.model)) if embeddings else []
-        tensors = [trainer.outputs(trainer.data.part), *last_input]
-    trainer.require_finite(tensors[0], f"The run {run} diverged, so train again with a lower train.lr.")
-    if embeddings and (len(tensors) == 1 or len(tensors[1]) != len(tensors[0])):
-        raise UserError("The model's last layer does not read one row for each node. Leave out --embeddings.")
-
+        check_rows(attention, predictor.dataset.num_edges)
+    predictions = predictor.predictions(embeddings, labels)
     if attention is not None:
-        with torch.no_grad(), untuned():
-            layers = attention_weights(trainer)
-        edges = table_chunks(layers, trainer)
-        if job.is_main:
-            write_table(attention, edges, "--attention")
-        else:
-            deque(edges, maxlen=0)
+        _write(attention, predictor.attention(), job, "--attention")
+    _write(out, predictions, job, "--out")
+    return predictor.dataset.num_nodes
 
-    chunks = _in_node_order(tensors, trainer.data.part.nodes, dataset.num_nodes, job)
+
+def _write(path: Path, chunks: Chunks, job: Job, flag: str) -> None:
     if job.is_main:
-        write_table(out, (_columns(trainer.task, start, *rows) for start, rows in chunks))
+        write_table(path, chunks, flag)
     else:
         deque(chunks, maxlen=0)  # This rank only takes part in the gathers.
-    return dataset.num_nodes
-
-
-def _columns(task: Task, start: int, outputs: Tensor, embeddings: Tensor | None = None) -> dict[str, Any]:
-    """Return the table's columns for the nodes from `start` on."""
-    columns = {"id": task.dataset.ids(start, start + len(outputs))} | task.columns(task.scores(outputs.double()).cpu())
-    if embeddings is not None:
-        columns |= named_columns("embedding", range(embeddings.shape[1]), embeddings.cpu())
-    return columns
 
 
 @contextmanager

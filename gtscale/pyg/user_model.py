@@ -22,6 +22,7 @@ from gtscale.pyg.convert import convert_quietly
 from gtscale.pyg.layers.message_passing import is_adapted
 
 PYG_EXTRA = "PyG is optional and not installed. Run `pip install torch-geometric`"
+INSTALL_ADVICE = {"torch_geometric": PYG_EXTRA}
 
 
 def make_model(config: Config, sizes: ModelSizes, shares_weights: bool = False) -> nn.Module:
@@ -52,7 +53,7 @@ def build_user_model(
     gives `instead_of_convert` to get the model as PyG runs it.
     """
     name, edge_dim = config.model.class_, sizes.edge_dim
-    model = instantiate(config, sizes, {"torch_geometric": PYG_EXTRA}, shares_weights)
+    model = instantiate(config, sizes, INSTALL_ADVICE, shares_weights)
     batch = signature(model.forward).parameters.get("batch")
     needs_batch = batch is not None and batch.default is batch.empty
     edges, takes_labels = _edge_argument(model, name, edge_dim), bool(config.model.label_input)

@@ -1,4 +1,4 @@
-"""The files of a run: config.yaml, metrics.jsonl, summary.json, best.safetensors and checkpoints/."""
+"""Writes the files of a run: its config, preprocessing, metrics, summary, best weights and checkpoints."""
 
 import errno
 import re
@@ -15,6 +15,8 @@ from gtscale.config.identity import left_out_of_hash
 from gtscale.config.roles import Role, keys_with
 from gtscale.errors import UserError, explain_os_errors
 from gtscale.files import atomic_write, fsync, locked
+from gtscale.runs import preprocessing
+from gtscale.runs.preprocessing import Preprocessing
 from gtscale.runs.checkpoint import (
     Checkpoint,
     State,
@@ -134,6 +136,9 @@ class RunFolder:
         self._replace(path := self.path / "config.yaml", dump_config(config).encode())
         with self.writing():
             self._checksums[path.name] = _checksum(path)
+
+    def save_preprocessing(self, content: Preprocessing) -> None:
+        self._replace(self.path / preprocessing.FILE, content.encode())
 
     def log(self, record: EpochRecord) -> None:
         with self.writing(), self._metrics.open("ab") as file:

@@ -21,6 +21,11 @@ from gtscale.runtime.watchdog.watchdog import Watchdog, is_watching
 _joins = count(1)  # Every rank joins equally often, so the count names this job's keys in the store.
 
 
+def script_world_size() -> int:
+    """Return the number of ranks that `join_from_script` will find."""
+    return dist.get_world_size() if dist.is_initialized() else torchrun.world_size()
+
+
 @contextmanager
 def join_from_script(config: Config) -> Iterator[Job]:
     """Yield the `Job`, as `join` does for a command, but let an exception out and leave the process as it was.
@@ -42,8 +47,7 @@ def join_from_script(config: Config) -> Iterator[Job]:
                 stack.enter_context(_watched(loop_state, config.parallel.timeout))
                 if not dist.is_initialized() and init_process_group(config, device, backend) is not None:
                     atexit.register(_destroy_process_group)
-            has_peers = dist.is_initialized() and dist.get_world_size() > 1
-            job = Job(connect(dist.group.WORLD, device) if has_peers else Collectives(), device, loop_state)
+            job = Job(connect(dist.group.WORLD if script_world_size() > 1 else None, device), device, loop_state)
             yield job
             job.barrier()
         if launched:
