@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gtscale.parallel.replicas import sync_gradients as sync_gradients
     from gtscale.parallel.replicas import sync_parameters as sync_parameters
     from gtscale.parallel.shard import Shard as Shard
-    from gtscale.parallel.strategies import shard as shard
+    from gtscale.api.sharding import shard as shard
 
 __version__ = "0.1.0"
 
@@ -39,7 +39,7 @@ _PATHS = {
     "reduce": "gtscale.parallel.across_nodes:reduce",
     "sddmm": "gtscale.ops:sddmm",
     "set_step": "gtscale.nn.dropout:set_step",
-    "shard": "gtscale.parallel.strategies:shard",
+    "shard": "gtscale.api.sharding:shard",
     "spmm": "gtscale.ops:spmm",
     "sync_gradients": "gtscale.parallel.replicas:sync_gradients",
     "sync_parameters": "gtscale.parallel.replicas:sync_parameters",

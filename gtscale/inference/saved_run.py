@@ -22,6 +22,10 @@ from gtscale.train.consistency import as_override
 from gtscale.train.preprocessing import preprocessing_of
 
 
+class _GraphChanged(UserError):
+    """The files that a run's config names are not those that it was trained on."""
+
+
 def require_weights(run: Path) -> None:
     for name in ("config.yaml", "best.safetensors"):
         if not (run / name).is_file():
@@ -60,7 +64,7 @@ class SavedRun:
         data = data.model_copy(update={"split": self.config.data.split, "fractions": self.config.data.fractions})
         dataset = load_as_trained(data, self.job["graph"])
         if dataset.fingerprint != self.job["graph"]:
-            raise UserError(
+            raise _GraphChanged(
                 f"The graph {dataset.name} has changed since {self.folder} was trained: its edges, features, ids or "
                 "labels differ. Point the run at the original files (data.KEY=PATH), and leave out any override of "
                 "how they are read. To predict for other nodes and edges, add --new-graph."
@@ -75,7 +79,7 @@ class SavedRun:
         try:
             dataset = self.training_graph(self.config.data)
         except UserError as error:
-            cause = "they have changed" if "has changed since" in str(error) else str(error).rstrip(".")
+            cause = "they have changed" if isinstance(error, _GraphChanged) else str(error).rstrip(".")
             raise UserError(
                 f"{self.folder} has no {preprocessing.FILE}, which must be recovered once from the files that it was "
                 f"trained on, and that failed ({cause}). Put the original files back, or write their new place into "

@@ -1,6 +1,6 @@
 """One executor for every strategy: the ranks form a grid of node groups by head groups, and each holds a block.
 
-strategies         `gtscale.shard`, and the grid of each strategy
+strategies         the grid of each strategy, and the making of a shard
 shard              `Shard`, a rank's view of the graph
 replicas           `sync_parameters` and `sync_gradients`
 cut                takes a block's edges out of the whole graph

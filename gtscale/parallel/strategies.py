@@ -15,7 +15,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -38,8 +38,12 @@ from gtscale.parallel.split_block import SplitBlock
 from gtscale.partition.grid import choose_head_groups
 from gtscale.partition.partition import Partition, partition_nodes
 from gtscale.runtime.collectives import Collectives, connect
+from gtscale.runtime.memory import release_pages
 from gtscale.runtime.subgroup import Subgroup
 from gtscale.runtime.torchrun import local_world_size
+
+if TYPE_CHECKING:
+    from gtscale.data import Dataset
 
 
 @dataclass(frozen=True)
@@ -52,79 +56,89 @@ class Layout:
     wire: torch.dtype | None = None
 
 
+class Request(NamedTuple):
+    """The options of `gtscale.shard` that every rank must give alike."""
+
+    strategy: str
+    heads: int | None = None
+    partition: str | Tensor | Sequence[int] = "balanced"
+    head_groups: int | None = None
+    send_inputs: bool = False
+    wire: torch.dtype | None = None
+
+    @property
+    def partition_spec(self) -> str | NDArray[np.integer]:
+        """The name of a method, or the rank of each node as an array."""
+        return self.partition if isinstance(self.partition, str) else torch.as_tensor(self.partition).cpu().numpy()
+
+
 def shard(
-    graph: Graph,
-    strategy: str = "gp-ag",
+    graph: "Graph | Dataset",
+    strategy: str,
     heads: int | None = None,
     *,
     group: dist.ProcessGroup | None = None,
-    partition: str | Tensor | Sequence[int] = "balanced",
     device: torch.device | str | None = None,
-    head_groups: int | None = None,
-    send_inputs: bool = False,
-    wire: torch.dtype | None = None,
+    **options: Any,
 ) -> Shard:
-    """Return this rank's shard of `graph`. Every rank of `group` calls it with the same graph and options.
+    """Do what `gtscale.shard` does for a named strategy. The `options` are the other fields of a `Request`."""
+    request = Request(strategy, heads, **options)
+    return shard_as_requested(graph, request, *agree(graph, request, group, device))
 
-    Args:
-        graph: The whole graph. The shard keeps no more of it than its strategy needs.
-        strategy: "gp-ag", "gp-a2a", "gp-halo" or "gp-2d".
-        heads: The model's head count, a hint for the shape of the "gp-2d" grid. Layers may differ from it.
-        group: The process group, by default torch's default one. Without either, the job is this process alone.
-        partition: "balanced", "equal", "locality", "metis", "clusters", or the rank of each node, `[nodes]`.
-        device: Where the shard lives, by default where the graph does.
-        head_groups: For "gp-2d", how many ranks share a node group's heads.
-        send_inputs: Send a layer's input and project K and V on arrival, for half the bytes.
-        wire: `torch.bfloat16` rounds what is sent between ranks. Sums stay fp32.
 
-    Returns:
-        The `Shard` to pass to operators and layers in place of the graph, with the rows `x[part.nodes]`.
-
-    Raises:
-        ValueError: On every rank, if the ranks' graphs or options differ. `device` may, and so may the edges' order,
-            unless the partition depends on it, as "metis" and "locality" do.
-
-    Example:
-        >>> import torch, gtscale
-        >>> graph = gtscale.Graph.from_edge_index(torch.tensor([[0, 1, 2], [1, 2, 0]]), 3)
-        >>> part = gtscale.shard(graph, "gp-halo")  # Under torchrun, call `dist.init_process_group` first.
-        >>> part
-        Shard(rank 0 of 1, nodes=3, edges=3, device='cpu')
-        >>> q = k = v = torch.randn(3, 2, 8)[part.nodes]
-        >>> gtscale.attention(q, k, v, part).shape
-        torch.Size([3, 2, 8])
-    """
-    if not isinstance(graph, Graph) or graph.csr.num_columns != graph.num_nodes:
-        raise ValueError("shard needs a Graph whose sources and targets are the same nodes")
+def agree(
+    graph: "Graph | Dataset", request: Request, group: dist.ProcessGroup | None, device: torch.device | str | None
+) -> tuple[Collectives, torch.device]:
+    """Check that all ranks have the same graph and request, and return this rank's collectives and device."""
+    edges: Csr | str
+    if isinstance(graph, Graph) and graph.csr.num_columns == graph.num_nodes:
+        edges, device = graph.csr, graph.device if device is None else device
+    elif not isinstance(graph, Graph) and hasattr(graph, "fingerprint"):  # Importing Dataset would need pydantic.
+        edges, device = graph.fingerprint, "cpu" if device is None else device
+    else:
+        raise ValueError("shard needs a Graph whose sources and targets are the same nodes, or a prepared graph")
     if group is None and dist.is_initialized():
         group = dist.group.WORLD
-    device = graph.device if device is None else torch.device(device)
+    device, how = torch.device(device), request.partition_spec
     collectives = connect(group, device)
-    how = partition if isinstance(partition, str) else torch.as_tensor(partition).cpu().numpy()
-    given: dict[str, object] = {
-        "the number of nodes": graph.num_nodes,
-        "the edges": graph.csr,
-        "strategy": strategy,
-        "heads": heads,
-        "partition": how if isinstance(how, str) else how.astype(np.int64),
-        "head_groups": head_groups,
-        "send_inputs": bool(send_inputs),
-        "wire": wire,
-    }
-    require_same(collectives, device, given)  # It comes first, so that no rank raises alone below.
-    if wire not in (None, torch.bfloat16):
-        raise ValueError(f"wire must be None or torch.bfloat16, not {wire}")
+    given: dict[str, object] = {"the number of nodes": graph.num_nodes, "the edges": edges, **request._asdict()}
+    given["partition"] = how if isinstance(how, str) else how.astype(np.int64)
+    require_same(collectives, device, given)  # It comes first, so that no rank raises alone afterwards.
+    if request.wire not in (None, torch.bfloat16):
+        raise ValueError(f"wire must be None or torch.bfloat16, not {request.wire}")
+    return collectives, device
+
+
+def shard_as_requested(
+    graph: "Graph | Dataset", request: Request, collectives: Collectives, device: torch.device
+) -> Shard:
+    """Return this rank's shard, once the ranks `agree`. Every rank must call it."""
+    strategy, ranks, how = request.strategy, collectives.size, request.partition_spec
     # Hosts with different numbers of ranks would each choose another grid.
-    own_choice = choose_head_groups(strategy, collectives.size, heads, head_groups, local_world_size())
-    choices = collectives.concatenate(torch.tensor([own_choice], device=device), [1] * collectives.size)
-    layout = Layout(strategy, math.gcd(*choices.tolist()), send_inputs, wire)
-    csr = graph.csr.to("cpu")
-    host = HostGraph(csr.offsets.numpy(), csr.indices.numpy(), None if csr.edge_ids is None else csr.edge_ids.numpy())
-    nodes = partition_nodes(host.offsets, host.sources, collectives.size, how, layout.head_groups)
+    own_choice = choose_head_groups(strategy, ranks, request.heads, request.head_groups, local_world_size())
+    choices = collectives.concatenate(torch.tensor([own_choice], device=device), [1] * ranks)
+    layout, host = Layout(strategy, math.gcd(*choices.tolist()), request.send_inputs, request.wire), host_graph(graph)
+    if isinstance(graph, Graph) or not isinstance(how, str):
+        nodes = partition_nodes(host.offsets, host.sources, ranks, how, layout.head_groups)
+    else:
+        from gtscale.partition.stored import partition_by
+
+        nodes = partition_by(how, graph, ranks, layout.head_groups)
     # Hosts may have different versions of SciPy or METIS.
     require_same(collectives, device, {"the partition that it found": (nodes.bounds, nodes.order)})
     row_order.watch(nodes)
-    return make_shard(host, nodes, layout, collectives, device)
+    part = make_shard(host, nodes, layout, collectives, device)
+    if not isinstance(graph, Graph):
+        release_pages(graph.sources)
+        graph.verify_features(part.nodes.cpu().numpy(), part.block_nodes.numpy())
+    return part
+
+
+def host_graph(graph: "Graph | Dataset") -> HostGraph:
+    if not isinstance(graph, Graph):
+        return HostGraph(graph.offsets, graph.sources)
+    csr = graph.csr.to("cpu")
+    return HostGraph(csr.offsets.numpy(), csr.indices.numpy(), None if csr.edge_ids is None else csr.edge_ids.numpy())
 
 
 def make_shard(

@@ -36,12 +36,17 @@ def load_partition(dataset: Dataset, parallel: ParallelConfig, ranks: int, head_
         from gtscale.partition.assignment import read_assignment
 
         return assigned(read_assignment(parallel.assignment, dataset, ranks), dataset.num_nodes, ranks)
-    if parallel.partition == "clusters":
+    return partition_by(parallel.partition, dataset, ranks, head_groups)
+
+
+def partition_by(method: str, dataset: Dataset, ranks: int, head_groups: int) -> Partition:
+    """Return the partition that a method of `parallel.partition` gives, from the store if it is kept there."""
+    if method == "clusters":
         return balanced_partition(dataset.offsets, load_clusters(dataset).order, [1.0] * ranks, head_groups)
-    find = partial(partition_nodes, dataset.offsets, dataset.sources, ranks, parallel.partition, head_groups)
-    if parallel.partition not in _SLOW_METHODS:
+    find = partial(partition_nodes, dataset.offsets, dataset.sources, ranks, method, head_groups)
+    if method not in _SLOW_METHODS:
         return find()
-    return _find_once(find, _path(dataset, parallel.partition, ranks, head_groups), dataset.num_nodes)
+    return _find_once(find, _path(dataset, method, ranks, head_groups), dataset.num_nodes)
 
 
 def load_clusters(dataset: Dataset) -> Clusters:

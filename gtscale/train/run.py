@@ -26,6 +26,7 @@ from gtscale.train.console import Console
 from gtscale.train.loop import TrainingLoop
 from gtscale.train.model_check import check_model
 from gtscale.train.planning import Planned, check_activations, memory_advice, plan_job
+from gtscale.train.preprocessing import preprocessing_of
 from gtscale.train.race_rules import open_race
 from gtscale.train.trainer import Trainer, checked_model_sizes, layers_in_chunks
 from gtscale.train.unused_keys import unused_in_training
@@ -109,6 +110,8 @@ def _restore(start: Checkpoint, trainer: Trainer, folder: RunFolder | None, conf
         if not state.epoch:  # An empty checkpoint says which job the folder belongs to.
             folder.save_checkpoint(Checkpoint(state, {}))
         folder.save_config(config)
+        if (transforms := trainer.dataset.transforms) is not None:
+            folder.save_preprocessing(preprocessing_of(config, trainer.dataset, transforms))
 
 
 def _print_plan(planned: Planned, dataset: Dataset, job: Job, console: Console) -> None:
@@ -124,6 +127,8 @@ def _print_plan(planned: Planned, dataset: Dataset, job: Job, console: Console) 
     )
     for note in planned.notes:
         console.info(note)
+    if dataset.transforms is None:  # Recovering them takes as long as preparing the graph, so it waits until needed.
+        console.info("an earlier gtscale prepared this graph, so keep its files: the first --new-graph will need them")
     for warning in planned.warnings + dataset.warnings + _speed_warnings(config, job):
         console.warn(warning)
 

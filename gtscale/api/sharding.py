@@ -1,0 +1,74 @@
+"""`gtscale.shard`. Only its strategy "auto" needs more than torch, NumPy and SciPy."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gtscale.kernels.graph import Graph
+from gtscale.parallel import strategies
+from gtscale.parallel.shard import Shard
+
+if TYPE_CHECKING:
+    from gtscale.data import Dataset
+
+
+def shard(
+    graph: "Graph | Dataset",
+    strategy: str = "gp-ag",
+    heads: int | None = None,
+    *,
+    group: dist.ProcessGroup | None = None,
+    partition: str | Tensor | Sequence[int] = "balanced",
+    device: torch.device | str | None = None,
+    head_groups: int | None = None,
+    send_inputs: bool = False,
+    wire: torch.dtype | None = None,
+    config: str | PathLike[str] | Mapping[str, Any] | None = None,
+) -> Shard:
+    """Return this rank's shard of `graph`. Every rank of `group` calls it with the same graph and options.
+
+    Args:
+        graph: The whole graph. The shard keeps no more of it than its strategy needs. Of a prepared graph from
+            `gtscale.data.load`, each rank reads only the edges of its own share.
+        strategy: "gp-ag", "gp-a2a", "gp-halo", "gp-2d", or "auto" for the one that the planner predicts to be
+            fastest on these ranks. The first rank prints its choice.
+        heads: The model's head count, a hint for the shape of the "gp-2d" grid. Layers may differ from it.
+        group: The process group, by default torch's default one. Without either, the job is this process alone.
+        partition: "balanced", "equal", "locality", "metis", "clusters", or the rank of each node, `[nodes]`.
+        device: Where the shard lives, by default where the graph does. A prepared graph is on the CPU.
+        head_groups: For "gp-2d", how many ranks share a node group's heads.
+        send_inputs: Send a layer's input and project K and V on arrival, for half the bytes.
+        wire: `torch.bfloat16` rounds what is sent between ranks. Sums stay fp32.
+        config: For "auto", the path or the dict of a config whose `model` is like the script's. By default the
+            planner prices the built-in model, with `heads` heads of 16 channels.
+
+    Returns:
+        The `Shard` to pass to operators and layers in place of the graph, with the rows `x[part.nodes]`.
+
+    Raises:
+        ValueError: On every rank, if the ranks' graphs or options differ. `device` may, and so may the edges' order,
+            unless the partition depends on it, as "metis" and "locality" do.
+
+    Example:
+        >>> import torch, gtscale
+        >>> graph = gtscale.Graph.from_edge_index(torch.tensor([[0, 1, 2], [1, 2, 0]]), 3)
+        >>> part = gtscale.shard(graph, "gp-halo")  # Under torchrun, call `dist.init_process_group` first.
+        >>> part
+        Shard(rank 0 of 1, nodes=3, edges=3, device='cpu')
+        >>> q = k = v = torch.randn(3, 2, 8)[part.nodes]
+        >>> gtscale.attention(q, k, v, part).shape
+        torch.Size([3, 2, 8])
+    """
+    if strategy != "auto" and config is not None:
+        raise ValueError(f'config is only read by the strategy "auto", and not by {strategy!r}')
+    request = strategies.Request(strategy, heads, partition, head_groups, bool(send_inputs), wire)
+    collectives, device = strategies.agree(graph, request, group, device)
+    if strategy == "auto":
+        from gtscale.api.shard_plan import planned_request
+
+        request = planned_request(graph, request, config, collectives, device)
+    return strategies.shard_as_requested(graph, request, collectives, device)
