@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from gtscale import nn as nn
     from gtscale.api.run import Run as Run
     from gtscale.api.run import load as load
+    from gtscale.api.sharding import shard as shard
     from gtscale.api.training import fit as fit
     from gtscale.kernels.graph import Graph as Graph
     from gtscale.nn.dropout import set_step as set_step
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from gtscale.parallel.replicas import sync_gradients as sync_gradients
     from gtscale.parallel.replicas import sync_parameters as sync_parameters
     from gtscale.parallel.shard import Shard as Shard
-    from gtscale.api.sharding import shard as shard
 
 __version__ = "0.1.0"
 

@@ -1,7 +1,5 @@
 """What may differ between training and `gtscale predict`: where and how the model runs, but never what it is."""
 
-from pathlib import Path
-
 from gtscale.config import Config
 from gtscale.config.fields import schema_fields
 from gtscale.config.unused import because, set_values, unused_model_keys, warnings_about

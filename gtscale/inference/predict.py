@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from gtscale.config import Config, load_config
-from gtscale.data import Dataset
 from gtscale.data.inputs import input_paths
 from gtscale.data.loading import EARLIER_READING
 from gtscale.errors import UserError

@@ -16,7 +16,6 @@ from gtscale.config.roles import Role, keys_with
 from gtscale.errors import UserError, explain_os_errors
 from gtscale.files import atomic_write, fsync, locked
 from gtscale.runs import preprocessing
-from gtscale.runs.preprocessing import Preprocessing
 from gtscale.runs.checkpoint import (
     Checkpoint,
     State,
@@ -28,6 +27,7 @@ from gtscale.runs.checkpoint import (
     newest_whole,
     strip_prefix,
 )
+from gtscale.runs.preprocessing import Preprocessing
 from gtscale.runs.records import EpochRecord, Summary, read_summary
 
 LOCK_SECONDS = 5  # The ranks of a job that has just been killed may still be saving.

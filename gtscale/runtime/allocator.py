@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gtscale.config import Config
 
 _NVIDIA_DEVICE = Path("/dev/nvidiactl")
+_GLIBC_KEEPS_BYTES = 2**25  # It gives every larger buffer back to the system at once.
 _library: ctypes.CDLL | None = None
 _expected_gpu = False
 
@@ -57,12 +58,14 @@ def buffers_are_reused() -> bool:
     return release_buffers() > 0
 
 
-def allocator_warnings() -> list[str]:
-    """Return a warning for a rank on the CPU that was expected to use a GPU, or whose torch bypasses the allocator."""
+def allocator_warnings(activation_bytes: int = 0) -> list[str]:
+    """Return a warning for a rank on the CPU that goes without the allocator, given the size of one activation."""
     if _expected_gpu and not _is_turned_off():
         return ["this host has a GPU that torch does not use: add train.device=cpu for faster steps in less memory"]
     if _library is not None and not buffers_are_reused():
         return ["this version of torch bypasses gtscale's kept buffers, so steps are slower and take more memory"]
+    if _library is None and not _is_turned_off() and sys.platform == "linux" and activation_bytes > _GLIBC_KEEPS_BYTES:
+        return ["`gtscale train` takes faster steps on a CPU than a script can, since it loads an allocator of its own"]
     return []
 
 

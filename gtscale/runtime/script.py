@@ -13,7 +13,7 @@ import torch.distributed as dist
 from gtscale.config import Config
 from gtscale.errors import UserError
 from gtscale.runtime import torchrun
-from gtscale.runtime.collectives import Collectives, connect
+from gtscale.runtime.collectives import connect
 from gtscale.runtime.job import Job, init_process_group, own_device
 from gtscale.runtime.signals import LoopState, Stopped, handle_stop_signals
 from gtscale.runtime.watchdog.watchdog import Watchdog, is_watching

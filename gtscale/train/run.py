@@ -129,14 +129,14 @@ def _print_plan(planned: Planned, dataset: Dataset, job: Job, console: Console) 
         console.info(note)
     if dataset.transforms is None:  # Recovering them takes as long as preparing the graph, so it waits until needed.
         console.info("an earlier gtscale prepared this graph, so keep its files: the first --new-graph will need them")
-    for warning in planned.warnings + dataset.warnings + _speed_warnings(config, job):
+    for warning in planned.warnings + dataset.warnings + _speed_warnings(config, dataset, job):
         console.warn(warning)
 
 
-def _speed_warnings(config: Config, job: Job) -> list[str]:
+def _speed_warnings(config: Config, dataset: Dataset, job: Job) -> list[str]:
     found = tf32_warnings(job.device, config.train.precision)
     if job.device.type == "cpu":
-        found += allocator_warnings()
+        found += allocator_warnings(4 * config.model.hidden * dataset.num_nodes // job.world_size)
     on_cpu_in_bf16 = job.device.type == "cpu" and config.train.precision == "bf16"
     if on_cpu_in_bf16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         found.append("this CPU has no bf16 instructions, so bf16 is many times slower: add train.precision=fp32")

@@ -241,7 +241,10 @@ def test_frames_train_as_their_files_do_and_predictions_join_back():
     assert len(joined) == NODES and joined.label.tolist() == joined.churned.tolist()
 
     kept = set(Path("store").iterdir())
-    as_text = {"nodes": given["nodes"].drop(columns="churned").astype({"user": str}), "edges": given["edges"].astype(str)}
+    as_text = {
+        "nodes": given["nodes"].drop(columns="churned").astype({"user": str}),
+        "edges": given["edges"].astype(str),
+    }
     newer = run.predict(data=as_text)
     assert newer.id.tolist() == as_text["nodes"].user.tolist() and set(Path("store").iterdir()) == kept
     assert scores_of(newer) == pytest.approx(scores_of(joined), abs=1e-6)

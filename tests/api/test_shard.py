@@ -41,7 +41,9 @@ def test_auto_chooses_by_the_graphs_own_edges(edges, chosen, capsys, tmp_path):
 
 def test_auto_keeps_a_given_partition_and_needs_no_plan_on_one_rank(capsys):
     graph, owners = gtscale.Graph.from_edge_index(torch.randint(40, (2, 200)), 40), torch.arange(40) % 4
-    part, _ = attended(graph, torch.randn(40, 8, 2), "auto", partition=owners, config={"parallel": {"cluster": "cpu.json"}})
+    part, _ = attended(
+        graph, torch.randn(40, 8, 2), "auto", partition=owners, config={"parallel": {"cluster": "cpu.json"}}
+    )
     assert part.nodes.tolist() == list(range(0, 40, 4)) and "planned" in capsys.readouterr().out
     assert gtscale.shard(graph, "auto", heads=3).nodes.tolist() == list(range(40))
     with pytest.raises(ValueError, match='only read by the strategy "auto"'):

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -84,11 +85,14 @@ class Multilabel(Binary):
         return _columns(pyarrow.compute.binary_join(lists, "|"), names, scores, entropies)
 
 
-def _class_columns(classes: list[str], scores: Tensor) -> dict[str, Any]:
-    """Predict each row's likeliest class, as an integer if that keeps every class's spelling: "007" stays text."""
+def class_values(classes: list[str]) -> NDArray[Any]:
+    """Return the classes as integers if that keeps every one's spelling, and otherwise as text: "007" stays text."""
     are_integers = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", name) for name in classes)
-    values = np.array(classes, np.int64 if are_integers else object)
-    return _columns(values[scores.argmax(1).numpy()], classes, scores, torch.special.entr(scores))
+    return np.array(classes, np.int64 if are_integers else object)
+
+
+def _class_columns(classes: list[str], scores: Tensor) -> dict[str, Any]:
+    return _columns(class_values(classes)[scores.argmax(1).numpy()], classes, scores, torch.special.entr(scores))
 
 
 def _columns(prediction: Any, names: list[str], scores: Tensor, entropies: Tensor) -> dict[str, Any]:
