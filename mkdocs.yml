@@ -15,6 +15,7 @@ nav:
   - How to:
       - Load your graph: data.md
       - Train the built-in model: training.md
+      - Train from Python: python.md
       - Use your own PyG model: models.md
       - Global attention: global-attention.md
       - Use any PyG layer: pyg-layers.md
@@ -27,6 +28,7 @@ nav:
       - Describe your hardware: hardware.md
       - Run on a cluster: cluster.md
       - Inspect a run: reports.md
+      - Log to MLflow or W&B: logging.md
       - Validate a GPU: gpu-validation.md
       - Troubleshoot: troubleshooting.md
   - Reference:

@@ -56,7 +56,7 @@ class Run:
     def summary(self) -> dict[str, Any] | None:
         """The content of summary.json, or None until the run has finished."""
         if self._summary is None and (path := self._path / "summary.json").exists():
-            self._summary = read_summary(path, Summary).model_dump(exclude={"format_version"})
+            self._summary = read_summary(path, Summary).model_dump()
         return self._summary
 
     @property

@@ -17,7 +17,8 @@ from gtscale.api.run import Run
 from gtscale.config import Config, load_config
 from gtscale.config.objects import KINDS
 from gtscale.errors import UserError
-from gtscale.runs.records import EpochRecord
+from gtscale.loggers import with_configured_loggers
+from gtscale.runs.records import FORMAT_VERSION, EpochRecord
 from gtscale.runtime.job import Job
 from gtscale.runtime.script import join_from_script
 from gtscale.train import resume, run
@@ -93,9 +94,9 @@ def train(config: Config, job: Job, callbacks: Sequence[object] = ()) -> Run:
     """Train on the ranks of a job that has been joined. `fit` and `gtscale train` both come here."""
     for kind in KINDS:
         config.objects.get(kind)  # A run's config.yaml may name one that has not been given again.
-    folder = resume.folder_of(config)
+    callbacks, folder = with_configured_loggers(callbacks, config), resume.folder_of(config)
     summary = run.train(config, job, partial(_notifying, callbacks, Run(folder, config), job))
-    return Run(folder, config, summary)
+    return Run(folder, config, {"format_version": FORMAT_VERSION} | summary)
 
 
 def _checked_callbacks(callbacks: Iterable[object]) -> list[object]:

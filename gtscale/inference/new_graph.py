@@ -19,7 +19,7 @@ _LIBRARIES = ("torch", "torch_geometric", "gtscale")
 
 
 def open_new_graph(config: Config, run: SavedRun) -> Dataset:
-    """Return the graph that `config` names, with the run's transforms applied, or refuse a model that cannot take it."""
+    """Return the graph that `config` names, with the run's transforms applied, unless the model cannot take it."""
     sizes = ModelSizes(**run.preprocessing.sizes)
     if config.model.class_ is None and config.model.node_embedding:
         raise UserError(

@@ -13,7 +13,7 @@ from gtscale.data.unused_keys import unused_data_keys
 from gtscale.errors import UserError
 from gtscale.kernels.dispatch import backend_for
 from gtscale.kernels.precision import precision_on, tf32_warnings
-from gtscale.models.instantiate import import_model
+from gtscale.models.instantiate import ModelSizes, import_model
 from gtscale.runs.checkpoint import Checkpoint, State
 from gtscale.runs.folder import RunFolder, default_folder
 from gtscale.runtime.allocator import allocator_warnings
@@ -65,7 +65,7 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
             if folder is not None:
                 folder.rewind(start)
         else:
-            checked_model_sizes(config, dataset, trains_on=job.device)  # The planner's probe builds the model too.
+            sizes = checked_model_sizes(config, dataset, trains_on=job.device)  # The probe builds the model too.
             resume.forget_outdated_race(description, start.state)
             earlier = resume.with_earlier_layout(config, description, start.state, job)
             planned = plan_job(earlier or config, dataset, job)
@@ -79,7 +79,7 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
             resume.restore_tuning(start.state, job)
             check_model(planned.config, dataset, job, console)
             memory.restart()
-            with _explaining_out_of_memory(planned.config, start.state, dataset, job):
+            with _explaining_out_of_memory(planned.config, start.state, dataset, job), _noting_sizes(config, sizes):
                 partition = consistency.checked_partition(planned.config, dataset, job)
                 trainer = Trainer(planned.config, dataset, job, partition)
                 del partition  # The trainer may change to another.
@@ -156,6 +156,20 @@ def _print_resumption(state: State, description: consistency.Description, consol
     console.info("; ".join([f"resuming after epoch {state.epoch}", *changed.values()]))
     if "train.epochs" in changed and description["train.schedule"] == "cosine":
         console.warn("the cosine schedule now spans the new train.epochs, so the learning rate jumps")
+
+
+@contextmanager
+def _noting_sizes(config: Config, sizes: ModelSizes) -> Iterator[None]:
+    """Add the graph's sizes to an error about shapes in the user's model, since few can count a table's features."""
+    try:
+        yield
+    except RuntimeError as error:
+        if config.model.class_ is not None and "shape" in str(error):
+            error.add_note(
+                f"This graph needs a model with in_channels={sizes.in_channels}, out_channels={sizes.out_channels}, "
+                f"edge_dim={sizes.edge_dim}."
+            )
+        raise
 
 
 @contextmanager

@@ -264,7 +264,8 @@ def test_the_scripts_random_numbers_and_signal_handlers_are_left_alone():
 def test_a_signal_saves_the_epoch(number, error, capsys):
     class Signals:
         def on_epoch(self, run, record):
-            os.kill(os.getpid(), number)
+            if record["epoch"] == 1:
+                os.kill(os.getpid(), number)
 
     previous = signal.signal(number, signal.default_int_handler)  # A job in the background ignores SIGINT.
     try:
@@ -288,7 +289,6 @@ MISTAKES = [
     ({"data": frames()}, "no column 'id'"),
     ({"model": "Net"}, "The model is of type str"),
     ({"model": Net(out_channels=7)}, r"returns \[nodes, 7\], but this multiclass task needs"),
-    ({"model": Net(in_channels=9)}, "the graph has 5 features"),
     ({"metric": "f1"}, r"set train\.metric"),
     ({"loss": functional.cross_entropy}, "one value for each of the 40 rows"),
     ({"optimizer": torch.optim.SGD(Net().parameters())}, "a function of the parameters"),
@@ -305,6 +305,20 @@ MISTAKES = [
 def test_a_mistake_raises(arguments, message):
     with pytest.raises(ValueError, match=message):
         gtscale.fit(**{"config": QUICK, "data": pyg_graph()} | arguments)
+
+
+def test_a_model_of_the_wrong_width_is_told_the_graphs():
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied") as raised:
+        gtscale.fit(QUICK, data=pyg_graph(), model=Net(in_channels=9))
+    assert "in_channels=5, out_channels=3, edge_dim=None" in raised.value.__notes__[0]
+
+
+def test_a_script_on_a_large_graph_is_told_of_the_commands_allocator(monkeypatch, capsys):
+    gtscale.fit(SYNTHETIC)
+    assert "allocator" not in capsys.readouterr().err
+    monkeypatch.setattr("gtscale.runtime.allocator._GLIBC_KEEPS_BYTES", 1000)
+    gtscale.fit(SYNTHETIC, "train.seed=1")
+    assert "allocator of its own" in capsys.readouterr().err
 
 
 def test_a_folder_without_a_run_is_refused():

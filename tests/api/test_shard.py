@@ -75,7 +75,7 @@ def test_a_prepared_graph_shards_as_its_edges_do(strategy, partition):
 
 
 def test_damage_to_a_ranks_own_features_is_found(monkeypatch):
-    monkeypatch.setattr("gtscale.data.store.checksums.BLOCK_BYTES", 1024)
+    monkeypatch.setattr("gtscale.data.store.checksums.BLOCK_BYTES", 128)
     dataset = prepared()
     with (dataset.folder / "features.npy").open("r+b") as file:
         file.seek(8000)
