@@ -1,5 +1,7 @@
 """`gtscale prepare`."""
 
+from dataclasses import replace
+
 import typer
 
 from gtscale.cli.job import JobArguments, load_job
@@ -12,6 +14,6 @@ def prepare(words: JobArguments = None) -> None:
 
     config = load_job(words).data
     dataset = load(config)
-    typer.echo(dataset.report)
+    typer.echo(replace(dataset.report, class_counts=dataset.class_counts()))
     for warning in dataset.warnings + unused_data_keys(config, dataset):
         typer.echo(f"warning: {warning}", err=True)

@@ -1,6 +1,7 @@
 """The `data` section: where the graph comes from and how to read it."""
 
 import math
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
@@ -34,7 +35,23 @@ class TableFile(Section):
     path: Location
     """A CSV, TSV or Parquet file, or a folder of such parts."""
     features: Names = ()
-    """The feature columns, by name, by number from 1 or by pattern, such as `[age, "emb_*"]`."""
+    """The columns of numbers, by name, by number from 1 or by pattern, such as `[age, "emb_*"]`."""
+    categorical: Names = ()
+    """The columns of categories. Each frequent category becomes a feature, and all others share one value."""
+    dates: Names = ()
+    """The columns of dates, with or without a time of day."""
+    text: Names = ()
+    """The columns of free text. Their words are hashed, unless `text_model` is set."""
+    min_count: Count = Field(default=2, ge=1)
+    """The number of rows that a category needs to get a feature of its own."""
+    max_categories: Count = Field(default=1000, ge=1, le=2**24)
+    """The most categories of one column that get a feature. The most frequent ones are kept."""
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    """The order of day, month and year in dates such as `01/02/2024`. By default it is recognised from the column."""
+    text_width: Count = Field(default=4096, ge=1, le=2**24)
+    """The number of features into which the words of each text column are hashed."""
+    text_model: str | None = Field(default=None, min_length=1)
+    """The name or folder of a sentence-transformers model that embeds the text columns. It needs the extra `text`."""
     header: bool = True
     """Whether the table has a row of column names. With `false`, the columns are named `1`, `2` and so on."""
     separator: str | None = Field(default=None, pattern=r"^[\t -~]$")
@@ -48,6 +65,14 @@ class TableFile(Section):
     @classmethod
     def _read_separator(cls, value: Any) -> Any:
         return "\t" if value in ("tab", r"\t") else " " if value == "space" else value
+
+    @field_validator("text_model", mode="before")
+    @classmethod
+    def _anchor_model_folder(cls, value: Any) -> Any:
+        """Make a folder absolute, so that the run finds the model from anywhere. A name stays as it is."""
+        if isinstance(value, str | Path) and os.path.isdir(folder := os.path.expanduser(value)):  # noqa: PTH111, PTH112
+            return str(Path(folder).absolute())
+        return str(value) if isinstance(value, Path) else value
 
     @field_validator("encoding")
     @classmethod
@@ -74,6 +99,10 @@ class EdgeTable(TableFile):
     target: str | None = None
     """The column of the node that an edge enters, which attends to the source. By default it is recognised if it is
     named `target`, `dst`, `to` or the like."""
+    max_categories: Count = Field(default=64, ge=1, le=2**12)
+    """The most categories of one column that get a feature. Edge features are dense, so the default is small."""
+    text_width: Count = Field(default=64, ge=1, le=2**12)
+    """The number of features into which the words of each text column are hashed. They are stored densely."""
 
     @model_validator(mode="after")
     def _check_ends(self) -> Self:

@@ -1,8 +1,12 @@
 """What was found while a graph was prepared."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from gtscale.data.messages import plural
+
+_NEXT_LINE = "\n" + " " * 15
+_MOST_CLASSES = 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Report:
     tables: dict[str, dict[str, int]] = field(default_factory=dict)  # Each table's lines, by their kind.
     encodings: dict[str, int] = field(default_factory=dict)  # The last of the features: each encoding's columns.
     expander_edges: int = 0  # They count in `edges`, but not in the degrees or the other figures.
+    columns: list[list[str]] = field(default_factory=list)  # The key, name and description of each encoded column.
+    class_counts: dict[str, int] = field(default_factory=dict)  # Only `gtscale prepare` takes the time to fill it in.
 
     def __str__(self) -> str:
         if self.undirected:
@@ -65,7 +71,9 @@ class Report:
             "edge features": f"{self.edge_features:,} ({plural(self.missing_edge_features, 'missing value')})"
             if self.edge_features
             else "none",
+            "columns": _NEXT_LINE.join(f"{name!r} in {key}: {text}" for key, name, text in self.columns),
             "labels": f"{self.labels}; {self.labelled:,} labelled, {self.nodes - self.labelled:,} unlabelled",
+            "classes": _classes(self.class_counts, self.labelled),
             "split": f"{train:,} train, {val:,} val, {test:,} test ({self.split}; {self.overlapping:,} overlapping)",
             "store": self.store,
         }
@@ -75,6 +83,14 @@ class Report:
 def _lines(lines: dict[str, int]) -> str:
     others = [plural(lines[kind], kind) for kind in ("header", "title", "comment", "blank line") if lines.get(kind)]
     return f"{plural(lines.get('row', 0), 'row')} of data ({', '.join(others) or 'no other lines'})"
+
+
+def _classes(counts: dict[str, int], labelled: int) -> str:
+    """Return the classes' counts, the largest first. Of very many, those in the middle are left out."""
+    entries = [f"{name!r} {count:,} ({count / max(1, labelled):.1%})" for name, count in Counter(counts).most_common()]
+    if len(entries) > _MOST_CLASSES:
+        entries[_MOST_CLASSES - 5 : -4] = [f"{len(entries) - _MOST_CLASSES + 1:,} more"]
+    return f",{_NEXT_LINE}".join(", ".join(entries[k : k + 4]) for k in range(0, len(entries), 4))
 
 
 def _degrees(values: list[float]) -> str:

@@ -12,6 +12,8 @@ from gtscale.data.table_files import table_parts
 if TYPE_CHECKING:
     from gtscale.config import DataConfig
 
+_OPTIONS = {"categorical": "min_count max_categories", "dates": "date_order", "text": "text_width text_model"}
+
 
 def unused_data_keys(config: DataConfig, dataset: Dataset) -> list[str]:
     """Return warnings about the keys that `config` sets in vain. That about `fractions` comes with the split."""
@@ -31,8 +33,15 @@ def unused_data_keys(config: DataConfig, dataset: Dataset) -> list[str]:
     if config.synthetic is not None and dataset.task == "binary" and config.synthetic.classes != 2:
         found |= because("the task is binary", "data.synthetic", "classes")
     for key, table in {"data.edges": config.edges, "data.nodes": config.nodes}.items():
-        if table is not None and all(map(_is_parquet, table_parts(table.path, key))):
+        if table is None:
+            continue
+        if all(map(_is_parquet, table_parts(table.path, key))):
             found |= because("the table is not text", key, "separator encoding")
+        if table.text_model is not None:
+            found |= because("the text is embedded", key, "text_width")
+        for kind, options in _OPTIONS.items():
+            if not getattr(table, kind):
+                found |= because(f"{key}.{kind} names no column", key, options)
     return warnings_about(found, set_values(config, "data"))
 
 

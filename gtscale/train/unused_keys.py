@@ -41,5 +41,7 @@ def unused_in_training(config: Config, planned: Config, dataset: Dataset, job: J
         found |= because("there is no validation score", "train", "patience")
     if edge_dim_of(config, dataset) is None and "edges' features" not in dataset.report.features_from:
         unread = f"{config.model.conv} reads no edge features"
-        found |= because(unread, "data", "edges.features synthetic.edge_features")
+        found |= because(
+            unread, "data", "edges.features edges.categorical edges.dates edges.text synthetic.edge_features"
+        )
     return found

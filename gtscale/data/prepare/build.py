@@ -35,6 +35,7 @@ from gtscale.data.transforms import schema
 from gtscale.data.transforms.columns import Columns
 from gtscale.data.transforms.label_encoding import LabelEncoding
 from gtscale.data.transforms.scaling import Scaling
+from gtscale.data.transforms.text import EmbeddedText, load_model
 from gtscale.errors import UserError
 from gtscale.registry.readers import READERS
 
@@ -63,6 +64,7 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
         nodes.features = derived_features(featureless, counts, folder, where)
     node_stats = partial(new_stats, kind="node", trained=trained.node_scaling if trained else None)
     stats, node_scaling, stored = _write_node_features(nodes, node_stats, where, folder, scratch)
+    load_model.cache_clear()  # Training needs the memory that a text model has taken.
 
     warnings = [*nodes.warnings, *edges.warnings, *stats.warnings(), *edge_stats.warnings()]
     if not counts.given:
@@ -82,10 +84,13 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
     if weight_map := trained.weight_map if trained else edge_stats.weight_map():
         meaning["weight_map"] = weight_map
     tables = {name: dict(lines) for name, lines in (("edge table", edges.lines), ("node table", nodes.lines)) if lines}
+    encoders = {"nodes": node_columns.encoders, "edges": edge_columns.encoders}
+    described = [[f"{table}.{x.key}", x.name, str(x)] for table, found in encoders.items() for x in found]
     report = {
         **_topology(counts),
         # gtscale 0.1.0 shares the stores that are made by its rules, and refuses a key that it does not know.
         **({"tables": tables} if tables and not origin.first_release else {}),
+        **({"columns": described} if described else {}),
         "undirected": undirected,
         **stored._asdict(),
         "features_from": DERIVED_FROM.get(featureless or "", "given")
@@ -96,7 +101,7 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
         "labels": "none" if np.isnan(chosen.values).all() else str(chosen),
     }
 
-    identity = json.dumps(meaning).encode() + checksums.record(folder)
+    identity = json.dumps(meaning).encode() + _content_digest(origin, config, [node_columns, edge_columns], folder)
     encoding_scaling = Scaling()
     if config.encodings.width:
         encoding_scaling, changed, more_warnings = add_encodings(
@@ -187,6 +192,23 @@ def _write_labels(
     save_array(folder / "labels.npy", chosen.values)
     save_array(folder / "labelled.npy", np.asarray(~np.isnan(chosen.values).all(axis=1)))
     return chosen, encoding
+
+
+def _content_digest(origin: Origin, config: DataConfig, tables: list[Columns], folder: Path) -> bytes:
+    """Record the checksums of the arrays in `folder`, and return a digest of the graph.
+
+    The last bits of a text's embedding differ between machines. So where there is one, the source files and the choice
+    of columns stand in for the features.
+    """
+    encoders = [encoder for columns in tables for encoder in columns.encoders]
+    if not any(isinstance(encoder, EmbeddedText) for encoder in encoders):
+        return checksums.record(folder)
+    digest = checksums.record(folder, with_features=False)
+    for path in origin.files:
+        with path.open("rb") as file:
+            digest += hashlib.file_digest(file, "sha256").digest()
+    choices = [[columns.numbers for columns in tables], [[x.key, x.name, x.width] for x in encoders]]
+    return digest + json.dumps([*choices, config.standardize]).encode()
 
 
 def _counts(nodes: NodeSet, encoded: labels.Labels) -> dict[str, int]:

@@ -32,12 +32,12 @@ _INDEXED_BY = {
 _IN_FINGERPRINT = {*_INDEXED_BY, *_INDEXED_BY.values(), "features", "labels", "labelled", "splits", "lots"}
 
 
-def record(folder: Path) -> bytes:
+def record(folder: Path, with_features: bool = True) -> bytes:
     """Write the checksums of the folder's arrays, and return one digest of those that identify the graph."""
     digest = hashlib.sha256()
     sums: dict[str, list[int]] = {}
     for path in sorted(folder.glob("*.npy")):
-        identifies = path.stem in _IN_FINGERPRINT
+        identifies = path.stem in _IN_FINGERPRINT and (with_features or "feature" not in path.stem)
         if identifies:
             digest.update(path.name.encode())
         own = sums[path.stem] = []

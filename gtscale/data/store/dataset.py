@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from gtscale.data.arrays import row_chunks
 from gtscale.data.report import Report
 from gtscale.data.store.checksums import Checksums
 
@@ -97,6 +98,16 @@ class Dataset:
         from gtscale.data.transforms.schema import FILE, Transforms
 
         return Transforms.read(self.folder / FILE) if (self.folder / FILE).exists() else None
+
+    def class_counts(self) -> dict[str, int]:
+        """Return how many nodes have each class, or each flag of a multilabel task. Regression has no classes."""
+        if self.task == "regression":
+            return {}
+        if self.task == "multilabel":
+            counts = sum((chunk == 1).sum(0) for chunk in row_chunks(self.labels))
+            return dict(zip(self.targets, np.asarray(counts).tolist(), strict=True))
+        known = self.labels[~np.isnan(self.labels)].astype(np.int64)
+        return dict(zip(self.classes, np.bincount(known, minlength=len(self.classes)).tolist(), strict=True))
 
     def ids(self, start: int = 0, stop: int | None = None) -> pa.Array:
         """Return the ids of nodes `start` to `stop`: text as the user spelled it, or else row numbers."""

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from datetime import date
 from pathlib import Path
 
 import numpy as np
@@ -33,7 +34,7 @@ class Batch:
     def error(self, name: str, row: int, problem: str) -> UserError:
         """Return the error that names a cell by file, row, column and value, and goes on with `problem`."""
         value = self.columns[name][row].as_py()
-        shown = "the empty cell" if value in (None, "") else repr(value)[:80]
+        shown = "the empty cell" if value in (None, "") else repr(str(value) if isinstance(value, date) else value)[:80]
         return UserError(f"{self.path}, row {self.rows[row]}, column {name!r}: {shown} {problem}")
 
     def text(self, name: str) -> pa.Array:
@@ -42,6 +43,15 @@ class Batch:
         if pa.types.is_floating(cells.type):
             cells = pc.if_else(pc.is_nan(cells), None, cells)
         return pc.utf8_trim_whitespace(self._strings(name, cells))
+
+    def words(self, name: str) -> pa.Array:
+        """Return a column as `text` does, with marks such as `NA` made empty, and whole numbers written out."""
+        cells, text = self.columns[name], self.text(name)
+        if pa.types.is_floating(cells.type):  # Arrow would print 1e+15.
+            cells = cells.cast(pa.float64())
+            whole = pc.if_else(pc.and_(pc.equal(pc.floor(cells), cells), pc.less(pc.abs(cells), 2.0**63)), cells, None)
+            text = pc.coalesce(whole.cast(pa.int64(), safe=False).cast(text.type), text)
+        return pc.if_else(_is_missing(text), "", text)
 
     def ids(self, name: str) -> pa.Array:
         """Return a column as ids, which are text and never empty."""

@@ -11,7 +11,8 @@ from gtscale.data import limits
 from gtscale.data.arrays import Array
 from gtscale.data.messages import quoted_list, setting
 from gtscale.data.readers.tables.batch import Batch, distinct_ids
-from gtscale.data.readers.tables.feature_columns import feature_columns
+from gtscale.data.readers.tables.column_kinds import other_keys
+from gtscale.data.readers.tables.feature_columns import FeatureColumns
 from gtscale.data.readers.tables.label_columns import read_labels
 from gtscale.data.readers.tables.layout import normalize_name
 from gtscale.data.readers.tables.number_format import MISSING, NumberFormat
@@ -40,44 +41,56 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
     split_columns = table.matching(spec.split, "split", [id_column], optional=is_new)
     label_columns = table.matching(spec.label, "label", [id_column, *split_columns], optional=is_new)
     roles = [id_column, *label_columns, *split_columns]
-    columns = feature_columns(table, roles, trained)
-    widths = columns.numbers
-    if leaked := [name for name in label_columns if name in widths]:
-        raise UserError(
-            f"{spec.path}: {leaked[0]!r} is both a label and a feature. Remove it from data.nodes.features."
-        )
+    columns = FeatureColumns(table, roles, trained)
+    features = columns.fitted.names
+    if leaked := [name for name in label_columns if name in features]:
+        key = next((x.key for x in columns.fitted.encoders if x.name == leaked[0]), "features")
+        raise UserError(f"{spec.path}: {leaked[0]!r} is both a label and a feature. Remove it from data.nodes.{key}.")
 
     batches = list(table.batches(roles))
     limits.check_nodes(sum(map(len, batches)), str(spec.path))
     ids = distinct_ids(batches, id_column)
-    nodes = NodeSet(len(ids), ids=ids, warnings=reading.warnings, lines=table.lines, columns=columns)
+    nodes = NodeSet(
+        len(ids),
+        ids=ids,
+        warnings=reading.warnings,
+        lines=table.lines,
+        columns=columns.fitted,
+        encoded=columns.encoded(),
+    )
     if label_columns:
         bare_lists = label_kind in ("multilabel", "regression")  # Otherwise `1 2` may be the name of a class.
         label_widths = {name: width or 1 for name, width in table.widths(label_columns, bare_lists).items()}
         nodes.labels = read_labels(batches, label_widths, label_kind, unlabelled, nodes.warnings)
         if np.isnan(nodes.labels.values).all():
             nodes.warnings.append(f"{spec.path}: there is no label in {quoted_list(label_columns, 4)}.")
-    elif table.has("label") and "label" not in map(normalize_name, [*roles, *widths]):
+    elif not is_new and table.has("label") and "label" not in map(normalize_name, [*roles, *features]):
         nodes.warnings.append(f"{spec.path}: the column 'label' is not read. To learn it, set data.nodes.label=label.")
     if (last := ids[-1].as_py()).casefold().strip(":") in _FOOTERS:
         nodes.warnings.append(f"{spec.path}: the last row, {last!r}, is a node. Remove it if it is a sum.")
     if split_columns:
         nodes.splits = _splits(batches, split_columns)
-    elif masks := [name for name in table.masks if name not in roles and name not in widths]:
+    elif not is_new and (masks := [name for name in table.masks if name not in roles and name not in features]):
         nodes.warnings.append(
             f"{spec.path}: the split is random, although there are masks. To use them, set "
             f"{setting('data.nodes.split', masks)}."
         )
-    if widths:
-        nodes.features = (batch.features(widths) for batch in table.batches(list(widths)))
-    elif unused := [name for name in table.others(roles) if normalize_name(name) != "label"]:
-        first = next(table.batches(unused))
-        numeric = list(islice(filter(first.holds_numbers, unused), 4))
-        fix = setting("data.nodes.features", numeric) if numeric else "data.nodes.features, once they are numbers"
-        nodes.warnings.append(
-            f"{spec.path}: no column is a feature. To use {quoted_list(numeric or unused, 4)}, set {fix}."
-        )
+    if numeric := list(columns.fitted.numbers):
+        nodes.features = map(columns.numbers, table.batches(numeric))
+    unused = [name for name in table.others(roles) if normalize_name(name) != "label"]
+    if unused and not features and not is_new:
+        nodes.warnings.append(f"{spec.path}: no column is a feature. {_how_to_use(table, unused)}")
     return nodes
+
+
+def _how_to_use(table: Table, unused: list[str]) -> str:
+    """Return the advice that makes features of some of the `unused` columns, the numeric ones if there are any."""
+    first = next(table.batches(unused))
+    numeric = list(islice(filter(first.holds_numbers, unused), 4))
+    if not (keys := {"features": numeric} if numeric else other_keys(first, unused[:4])):
+        return f"To use {quoted_list(unused, 4)}, list them in data.nodes.features, categorical, dates or text."
+    names = [name for names in keys.values() for name in names]
+    return f"To use {quoted_list(names)}, set {' '.join(setting(f'data.nodes.{key}', x) for key, x in keys.items())}."
 
 
 def _splits(batches: list[Batch], names: list[str]) -> Array:

@@ -15,7 +15,7 @@ from gtscale.data.arrays import Array, chunk_slices
 from gtscale.data.messages import plural, quoted_list
 from gtscale.data.readers.tables import node_table
 from gtscale.data.readers.tables.batch import Batch, as_integers, error_at, first_repeat, is_text
-from gtscale.data.readers.tables.feature_columns import feature_columns
+from gtscale.data.readers.tables.feature_columns import FeatureColumns
 from gtscale.data.readers.tables.layout import MARKS
 from gtscale.data.readers.tables.reading import Reading
 from gtscale.data.readers.tables.table import Table
@@ -44,8 +44,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
     pairs = [(spec.source, spec.target)] if spec.source and spec.target else _ENDS
     edges = Table(spec, "data.edges", [name for pair in pairs for name in pair], reading)
     ends = _find_ends(edges, spec)
-    columns = feature_columns(edges, ends, trained.edge_columns if trained else None)
-    widths = columns.numbers
+    columns = FeatureColumns(edges, ends, trained.edge_columns if trained else None)
     prefixes = _heed_comments(edges, origin, has_node_table=config.nodes is not None)
 
     if config.nodes is None:
@@ -59,9 +58,9 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
     for path in paths:
         if others := other_files(path):
             nodes.warnings.append(f"{path}: these are not read: {quoted_list(others)}. Save parts as .csv or .parquet.")
-    batches = _batches_heeding_type(edges, [*ends, *widths], origin)
-    chunks = _edges(batches, ends, prefixes, widths, nodes.ids, paths[-1])
-    return nodes, EdgeSet(chunks, sum(widths.values()), lines=edges.lines, columns=columns)
+    batches = _batches_heeding_type(edges, [*ends, *columns.fitted.names], origin)
+    chunks = _edges(batches, ends, prefixes, columns, nodes.ids, paths[-1])
+    return nodes, EdgeSet(chunks, columns.width, lines=edges.lines, columns=columns.fitted)
 
 
 def _find_ends(table: Table, spec: EdgeTable) -> list[str]:
@@ -164,13 +163,15 @@ def _edges(
     batches: Iterator[Batch],
     ends: list[str],
     prefixes: tuple[str, str],
-    widths: dict[str, int],
+    columns: FeatureColumns,
     ids: pa.Array,
     nodes: Path,
 ) -> Iterator[EdgeChunk]:
     """Yield the edges with their ends as positions in `ids`, which came from the table at `nodes`."""
     group: list[Batch] = []
-    features: list[Array] = []
+    numeric: list[Array] = []
+    cells: list[pa.Table] = []  # They are encoded a chunk at a time, since their features may be far wider.
+    numeric_width, encoded_width = sum(columns.fitted.numbers.values()), columns.fitted.encoded_width
 
     def look_up() -> Iterator[EdgeChunk]:
         given = pa.chunked_array([_end_ids(batch, *end) for end in zip(ends, prefixes, strict=True) for batch in group])
@@ -183,21 +184,28 @@ def _edges(
                 fix = f"It is kept apart from {ids[twin].as_py()!r}. {_JOIN_IDS}"
             raise error_at(group, ends[end], int(row), f"is not an id in {nodes}. {fix}")
         sources, targets = np.split(numbers.to_numpy(), 2)
-        values = np.concatenate(features) if widths else None
-        group.clear()
-        features.clear()
-        for chunk in chunk_slices(len(sources), sum(widths.values()) // 4):
-            yield EdgeChunk(sources[chunk], targets[chunk], None if values is None else values[chunk])
+        values = np.concatenate(numeric) if numeric else None
+        to_encode = pa.concat_tables(cells) if cells else None
+        for held in (group, numeric, cells):
+            held.clear()
+        for chunk in chunk_slices(len(sources), numeric_width // 4 + encoded_width):
+            parts = [] if values is None else [values[chunk]]
+            if to_encode is not None:
+                parts.append(columns.fitted.encode(to_encode[chunk]).toarray())
+            yield EdgeChunk(sources[chunk], targets[chunk], np.hstack(parts) if parts else None)
 
     rows = 0
     for batch in batches:
-        if widths:
-            features.append(batch.features(widths))
+        if numeric_width:
+            numeric.append(columns.numbers(batch))
+        if encoded_width:
+            cells.append(columns.cells(batch))
         group.append(replace(batch, columns={end: batch.columns[end] for end in ends}))
         rows += len(batch)
         # Each look-up first hashes all the ids. Giving it at least as many rows keeps the time linear.
-        if rows >= max(len(ids), arrays.CHUNK // max(4, sum(widths.values()))):
+        if rows >= max(len(ids), arrays.CHUNK // max(4, columns.width)):
             yield from look_up()
             rows = 0
     if group:
         yield from look_up()
+    columns.warn_of_unseen()

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from gtscale.config import TableFile
-from gtscale.data import arrays, limits
+from gtscale.data import arrays
 from gtscale.data.arrays import Array
 from gtscale.data.messages import quoted_list
 from gtscale.data.readers.tables.batch import Batch
@@ -103,7 +103,12 @@ class Table:
     def __init__(self, spec: TableFile, key: str, expected: Sequence[str], reading: Reading | None = None) -> None:
         self.spec, self.key, self.reading = spec, key, reading or Reading()
         paths = _files_to_read(spec, key, self.reading)
-        self._files = [_open(path, spec, key, [*expected, *spec.features], self.reading) for path in paths]
+        self._files = [
+            _open(
+                path, spec, key, [*expected, *spec.features, *spec.categorical, *spec.dates, *spec.text], self.reading
+            )
+            for path in paths
+        ]
         self._parts = [part for part in self._files if part.columns]
         if not self._parts:
             raise UserError(f"{spec.path} is empty, or all comments. Give {key}.path a table with a header and rows.")
@@ -135,6 +140,9 @@ class Table:
         found = [x for x in found if not _PANDAS_CSV_INDEX.fullmatch(x)]
         return found if masks else [x for x in found if x not in self.masks]
 
+    def is_pattern(self, name: str) -> bool:
+        return not self.has(name) and bool(re.search(r"[*?[]", name))
+
     def matching(
         self, patterns: Sequence[str], option: str, besides: Sequence[str], optional: bool = False
     ) -> list[str]:
@@ -142,7 +150,7 @@ class Table:
         others = self.others(besides, masks=option == "split")
         names: list[str] = []
         for pattern in patterns:
-            is_wild = not self.has(pattern) and re.search(r"[*?[]", pattern)
+            is_wild = self.is_pattern(pattern)
             matches = [c for c in others if fnmatchcase(normalize_name(c), normalize_name(pattern))] if is_wild else []
             if matches or self.has(pattern) or not optional:
                 names += matches or [self.column(pattern, option)]
@@ -189,21 +197,13 @@ class Table:
         numbers = (value for _, value in self.spec if isinstance(value, str) and value.isdecimal())
         return any(not 1 <= int(number) <= len(self.columns) for number in numbers)
 
-    def feature_widths(self, besides: Sequence[str]) -> dict[str, int]:
-        found = self.widths(self.matching(self.spec.features, "features", besides))
-        if masks := [x for x in _named_like_masks(found) if x not in self.spec.features]:
+    def warn_of_masks(self, features: Sequence[str], named: Sequence[str]) -> None:
+        """Point out the `features` that may be masks of a split, unless the config has `named` them outright."""
+        if masks := [x for x in _named_like_masks(dict.fromkeys(features)) if x not in named]:
             self.reading.warn(
                 f"{self.spec.path}: a pattern makes features of {quoted_list(masks)}. If they mark the split, give "
                 "them that role or name the features one by one."
             )
-        if empty := [name for name, width in found.items() if width is None]:
-            self.reading.warn(
-                f"{self.spec.path}: there is no value in the feature column {quoted_list(empty)}, which is filled with "
-                f"zeros. Check {self.key}.features."
-            )
-        widths = {name: width or 1 for name, width in found.items()}
-        limits.check_width(sum(widths.values()), f"{self.key}.features")
-        return widths
 
     def widths(self, names: Sequence[str], bare_lists: bool = True) -> dict[str, int | None]:
         """Return how many numbers each column holds in a row, judged by its first value, or None if it has none."""

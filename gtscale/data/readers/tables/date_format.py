@@ -1,0 +1,149 @@
+"""Dates as people write them: `2024-03-31`, `31.03.2024`, `3/31/24 2:15 PM`, `31 Mar 2024`."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from datetime import datetime
+from functools import lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gtscale.data.arrays import Array
+from gtscale.data.readers.tables.batch import Batch
+from gtscale.data.transforms.dates import DAY
+
+# These apply to a day's numbers and words, joined by single spaces.
+_PLAIN = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y", "%Y %m", "%m %Y", "%b %Y", "%Y")
+_ORDERED = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
+_FILLERS = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|\bof\b|(?<=\d{4})\.0+$")
+_MONTH = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|t?ember|ober)\b")
+_SHORT_YEAR = re.compile(r"\d\d?\W+\w+\W+\d\d|[a-z]+\W+\d\d?\W+\d\d")
+_CLOCK = (
+    r"(?P<hour>[01]?\d|2[0-4]):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d)(?:[.,]\d+)?)? ?(?:(?P<half>[ap])\.?m\.?)?"
+)
+_ZONE = r"(?:z|utc|[a-z]{2,3}t)? ?(?:(?P<sign>[-+])(?P<zone_hour>\d\d):?(?P<zone_minute>\d\d)?)?"
+_DAY_AND_TIME = rf"(?s)^(?P<day>.*?)(?:[ t,]+(?:at )?{_CLOCK} ?{_ZONE}(?P<year> \d{{4}})?)?$"  # It matches any text.
+_EPOCH = datetime(1970, 1, 1)
+_TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+# Databases write the years 1 and 9999 for "never" and "not yet".
+_EARLIEST, _LATEST = ((datetime(year, 1, 1) - _EPOCH).total_seconds() for year in (2, 9999))
+
+
+class DateFormat:
+    """The way that the column `name` writes dates.
+
+    Where `01/02/2024` needs an order of day and month, that is the `chosen` one. Failing that, it is the first that
+    any of the column's `batches()` proves, and then the one of the training graph's file, which is `trained`.
+
+    Attributes:
+        order: "dmy", "mdy" or "ymd", or None while it has not been needed.
+    """
+
+    def __init__(
+        self, name: str, batches: Callable[[], Iterable[Batch]], chosen: str | None, trained: str | None = None
+    ) -> None:
+        self._name, self._batches, self._trained = name, batches, trained
+        self.order, self._is_confirmed = chosen, chosen is not None
+        self._proof = ""  # For messages, a cell that has shown the order.
+
+    def seconds(self, batch: Batch) -> Array:
+        """Return the batch's dates as whole seconds since 1970 in UTC, with NaN where one is missing."""
+        cells = batch.columns[self._name]
+        if pa.types.is_date(cells.type):
+            cells = cells.cast(pa.timestamp("ms"))
+        elif not pa.types.is_timestamp(cells.type):
+            cells = batch.words(self._name)
+            with suppress(pa.ArrowInvalid):  # Arrow reads ISO 8601 itself, many times faster.
+                cells = pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.timestamp("us"))
+        if pa.types.is_timestamp(cells.type):
+            whole = cells.cast(pa.int64()).fill_null(0).to_numpy() // _TICKS[cells.type.unit]
+            seconds = np.where(cells.is_null().to_numpy(zero_copy_only=False), np.nan, whole)
+        else:
+            days, codes, times = _split(cells)
+            first_rows = np.unique(codes, return_index=True)[1]
+            starts = [self._start(day, batch, row) for day, row in zip(days, first_rows.tolist(), strict=True)]
+            seconds = np.array(starts)[codes] + times
+        return np.where((seconds >= _EARLIEST) & (seconds < _LATEST), seconds, np.nan)
+
+    def _start(self, day: str, batch: Batch, row: int) -> float:
+        """Return the time at which `day` starts. It stands in this `row` of the `batch`."""
+        key = f"{batch.key}.date_order"
+        if not (readings := _readings(day)):
+            problem = "is not a date. Write it like 2024-03-31 or 2024-03-31 14:15, or leave the cell empty."
+            raise batch.error(self._name, row, problem)
+        if self.order is None and _needs_order(readings):
+            self.order = next(self._proven_orders(), self._trained)
+            if self.order is None:
+                problem = f"may have the day or the month first, and no other row tells. Set {key}=dmy or {key}=mdy."
+                raise batch.error(self._name, row, problem)
+        start = readings.get("any", readings.get(self.order or "dmy"))
+        if start is None:
+            cause = self._proof or f"as {key} says"
+            problem = f"is not a date in the order {self.order}, {cause}. Write all dates one way, or set {key}."
+            raise batch.error(self._name, row, problem)
+        if not self._is_confirmed and _SHORT_YEAR.fullmatch(day):
+            self._is_confirmed = True
+            batch.reading.warn(
+                f"{batch.path}, column {self._name!r}: {day!r} is read as {np.datetime64(int(start // DAY), 'D')}, and "
+                f"every year of two digits as one from 1969 to 2068. If that is wrong, write four digits. If not, "
+                f"{key}={self.order or 'dmy'} confirms it."
+            )
+        return start
+
+    def _proven_orders(self) -> Iterator[str]:
+        """Yield the order of each date in the column that is valid only with the day first, or the month first."""
+        for batch in self._batches():
+            if not pa.types.is_temporal(batch.columns[self._name].type):
+                for day in _split(batch.words(self._name))[0]:
+                    if len(orders := _readings(day).keys() & {"dmy", "mdy"}) == 1:
+                        self._proof = f"which {day!r} has"
+                        yield orders.pop()
+
+
+def looks_like_date(cell: str) -> bool:
+    return bool(_readings(_split(pa.array([cell]))[0][0]))
+
+
+def _needs_order(readings: dict[str, float]) -> bool:
+    return "any" not in readings and ("dmy" not in readings or readings["dmy"] != readings.get("mdy"))
+
+
+def _split(cells: pa.Array) -> tuple[list[str], Array, Array]:
+    """Return the different days among the cells, each cell's position in those, and its seconds after midnight UTC."""
+    coded = pc.dictionary_encode(cells)
+    parts = pc.extract_regex(pc.utf8_lower(pc.utf8_normalize(coded.dictionary, "NFKC")), _DAY_AND_TIME)
+
+    def number(part: str) -> Array:
+        return pc.utf8_lpad(parts.field(part), 1, "0").cast(pa.int64()).to_numpy()
+
+    def equals(part: str, value: str) -> Array:
+        return pc.equal(parts.field(part), value).to_numpy(zero_copy_only=False)
+
+    hour = np.where(equals("half", ""), number("hour"), number("hour") % 12 + 12 * equals("half", "p"))
+    zone = np.where(equals("sign", "-"), -1, 1) * (60 * number("zone_hour") + number("zone_minute"))
+    times = 3600 * hour + 60 * (number("minute") - zone) + number("second")
+    days = pc.binary_join_element_wise(*(parts.field(x).cast(pa.string()) for x in ("day", "year")), "")
+    days, rows = pc.dictionary_encode(days), coded.indices.to_numpy()
+    return days.dictionary.to_pylist(), days.indices.to_numpy()[rows], times[rows]
+
+
+@lru_cache(maxsize=1 << 16)
+def _readings(day: str) -> dict[str, float]:
+    """Return the time at which a day starts, for each order in which it is valid, or under "any" if it needs none."""
+    if re.fullmatch(r"|0000-00-00", day):
+        return {"any": np.nan}
+    if unix := re.fullmatch(r"(\d{9,10})(\.\d+)?|(\d{10})\d{3}(\.0+)?", day):  # Seconds, or milliseconds.
+        return {"any": float(unix[1] or unix[3])}
+    text = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3", _MONTH.sub(r"\1", _FILLERS.sub("", day)))
+    text = " ".join(re.findall(r"\d+|[^\W\d]+", text))
+    found = {}
+    for order, formats in {"any": _PLAIN, **_ORDERED}.items():
+        for spelling in formats:
+            with suppress(ValueError):
+                found[order] = (datetime.strptime(text, spelling) - _EPOCH).total_seconds()
+                break
+        if "any" in found:
+            break
+    return found
