@@ -191,7 +191,7 @@ def test_parquet_types(tmp_path):
     assert named_edges(data) == [("1000000000000000", "3")]
     assert data.features.tolist() == [[2, 2, 1, 2, 1], [1, 2, 3, 4, 0.5], [3, 2, 5, 6, 0]]
     np.testing.assert_array_equal(data.labels[:, 0], [1, np.nan, 0])
-    assert "'when' holds timestamp" in refusal(edges=tmp_path / "e.parquet", nodes=keys | {"features": "when"})
+    assert "Move 'when' to data.nodes.dates" in refusal(edges=tmp_path / "e.parquet", nodes=keys | {"features": "when"})
 
 
 def test_patterns_lists_and_several_labels_and_splits(tmp_path):

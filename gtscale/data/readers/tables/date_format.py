@@ -132,7 +132,7 @@ def _split(cells: pa.Array) -> tuple[list[str], Array, Array]:
 @lru_cache(maxsize=1 << 16)
 def _readings(day: str) -> dict[str, float]:
     """Return the time at which a day starts, for each order in which it is valid, or under "any" if it needs none."""
-    if re.fullmatch(r"|0000-00-00", day):
+    if re.fullmatch(r"|nat|0000-00-00", day):
         return {"any": np.nan}
     if unix := re.fullmatch(r"(\d{9,10})(\.\d+)?|(\d{10})\d{3}(\.0+)?", day):  # Seconds, or milliseconds.
         return {"any": float(unix[1] or unix[3])}
