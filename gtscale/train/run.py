@@ -73,18 +73,7 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
             init_from = None if start.state.epoch else config.train.init_from
             if init_from is not None:
                 check_source(init_from, job)
-            resume.forget_outdated_race(description, start.state)
-            earlier = resume.with_earlier_layout(config, description, start.state, job)
-            planned = plan_job(earlier or config, dataset, job)
-            if earlier is None:
-                edges_each = dataset.num_edges / job.world_size
-                start.state.race = open_race(planned.candidates, config, edges_each, start.state.epoch)
-            _print_plan(planned, dataset, job, console)
-            check_activations(planned, job)
-            _print_unused_keys(config, planned.config, dataset, job, console)
-            _print_resumption(start.state, description, console)
-            resume.restore_tuning(start.state, job)
-            check_model(planned.config, dataset, job, console)
+            planned = _plan_launch(config, dataset, description, start.state, job, console)
             memory.restart()
             with _explaining_out_of_memory(planned.config, start.state, dataset, job), _noting_sizes(config, sizes):
                 partition = consistency.checked_partition(planned.config, dataset, job)
@@ -105,6 +94,24 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
         console.summary(summary, output)
     job.loop_state.epoch = None
     return summary.model_dump()
+
+
+def _plan_launch(
+    config: Config, dataset: Dataset, description: consistency.Description, state: State, job: Job, console: Console
+) -> Planned:
+    """Settle the layout of the ranks, say what will run, and refuse a job that cannot run that way."""
+    resume.forget_outdated_race(description, state)
+    earlier = resume.with_earlier_layout(config, description, state, job)
+    planned = plan_job(earlier or config, dataset, job)
+    if earlier is None:
+        state.race = open_race(planned.candidates, config, dataset.num_edges / job.world_size, state.epoch)
+    _print_plan(planned, dataset, job, console)
+    check_activations(planned, job)
+    _print_unused_keys(config, planned.config, dataset, job, console)
+    _print_resumption(state, description, console)
+    resume.restore_tuning(state, job)
+    check_model(planned.config, dataset, job, console)
+    return planned
 
 
 def _restore(start: Checkpoint, trainer: Trainer, folder: RunFolder | None, config: Config) -> None:

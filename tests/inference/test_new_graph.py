@@ -77,8 +77,11 @@ def predicted(command, arguments=NEW):
 
 
 def assert_same(found, expected, ids):
+    """Compare within 1e-5. A regression's values count in deviations, since fp32 holds 600 only to within 6e-5."""
     assert found.index.tolist() == list(ids)
-    pd.testing.assert_frame_equal(found, expected.loc[ids, list(found)], rtol=1e-6, atol=1e-5)
+    for name in found:
+        unit = max(1, expected[name].std()) if expected[name].dtype.kind == "f" else 0
+        pd.testing.assert_series_equal(found[name], expected[name][ids].rename_axis("id"), rtol=0, atol=1e-5 * unit)
 
 
 def shuffled(table):
