@@ -62,7 +62,7 @@ def score_lines(trainer: Trainer, outputs: Tensor) -> list[str]:
     task, dataset, job = trainer.task, trainer.dataset, trainer.job
     groups = {f"{name} nodes": trainer.data.splits[name] for name in ("val", "test") if getattr(dataset, name).any()}
     if not groups and not dataset.train.any():  # It has no split.
-        all_labelled = replace(dataset, test=~np.isnan(dataset.labels).all(1))
+        all_labelled = replace(dataset, test=np.asarray(~np.isnan(dataset.labels).all(1)))
         nodes = trainer.data.part.nodes.cpu().numpy()
         targets = make_task(trainer.config, all_labelled, job.device).targets("test", nodes, job)
         groups = {"labelled nodes, including any that the model was trained on": targets}

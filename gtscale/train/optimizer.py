@@ -48,7 +48,7 @@ class Optimizer:
 
     def tensors(self) -> Tensors:
         """Return a copy of the state on the host, named as in a checkpoint."""
-        found, plain = {}, {}
+        found, plain = dict[str, Tensor](), {}
         for weight in self._weights():
             name, state = self._names[weight], self.torch.state.get(weight, {})
             found |= snapshot({key: x for key, x in state.items() if isinstance(x, Tensor)}, f"optimizer/{name}/")
