@@ -78,10 +78,11 @@ def plan(path: Path | None, grid: Grid, out: Path) -> list[Point]:
         if (earlier := first.setdefault(config.model_dump_json(), index)) != index:
             raise UserError(f"The runs {names[earlier]} and {names[index]} are the same job. Give each value once.")
 
-    hashes = {data: _hashes(load(data, check_features=False)) for data in dict.fromkeys(c.data for c in configs)}
-    points = []
+    points, hashes = [], {}
     for values, config in zip(combinations, configs, strict=True):
-        contents, validation_set = hashes[config.data]
+        if (data := config.data.model_dump_json()) not in hashes:
+            hashes[data] = _hashes(load(config.data, check_features=False))
+        contents, validation_set = hashes[data]
         folder = out / f"run-{_job_hash(config, contents)}"
         points.append(Point(values, config.model_copy(update={"output": folder}), folder, validation_set))
     return points

@@ -32,7 +32,7 @@ _ESCAPES = {character: f"\\{character}" for character in "&%$#_{}"} | {
 
 def check_folder(out: Path, points: Sequence[Point]) -> None:
     """Refuse a folder in which the tables would replace a file of the user's, or become a part of an input."""
-    for config in {point.config.data: point.config for point in points}.values():
+    for config in {point.config.data.model_dump_json(): point.config for point in points}.values():
         refuse_to_replace(out / CSV, input_paths(config))
     for path in (out / CSV, out / LATEX):
         if path.exists() and not any(out.glob("run-*/config.yaml")):
