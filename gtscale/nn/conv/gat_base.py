@@ -23,19 +23,15 @@ class GATBase(Conv, DropoutModule):
         concat: bool,
         negative_slope: float,
         dropout: float,
-        add_self_loops: bool,
-        edge_dim: int | None,
-        fill_value: float | Tensor | str,
         residual: bool,
         flow: Flow,
     ) -> None:
         super().__init__()
         if getattr(negative_slope, "requires_grad", False):
             raise ValueError("negative_slope cannot be learned: pass a number")
-        self.in_channels, self.out_channels, self.heads, self.edge_dim = in_channels, out_channels, heads, edge_dim
+        self.in_channels, self.out_channels, self.heads = in_channels, out_channels, heads
         self.concat, self.negative_slope, self.residual = concat, float(negative_slope), residual
-        self.add_self_loops, self.fill_value, self.flow = add_self_loops, fill_value, check_flow(flow)
-        self.dropout = check_rate("dropout", dropout)
+        self.dropout, self.flow = check_rate("dropout", dropout), check_flow(flow)
 
     def _add_output_weights(self, bias: bool) -> None:
         """Make the residual's projection and the bias. As in PyG, they come after a layer's other weights."""

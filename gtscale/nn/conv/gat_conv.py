@@ -73,21 +73,10 @@ class GATConv(GATBase):
         *,
         kernel: Kernel = "fused",
     ) -> None:
-        super().__init__(
-            in_channels,
-            out_channels,
-            heads,
-            concat,
-            negative_slope,
-            dropout,
-            add_self_loops,
-            edge_dim,
-            fill_value,
-            residual,
-            flow,
-        )
+        super().__init__(in_channels, out_channels, heads, concat, negative_slope, dropout, residual, flow)
         if isinstance(fill_value, str) and fill_value not in ("mean", "add", "sum"):
             raise ValueError(f"fill_value must be a number, a tensor, 'mean' or 'add', not {fill_value!r}")
+        self.add_self_loops, self.edge_dim, self.fill_value = add_self_loops, edge_dim, fill_value
         self.kernel = check_kernel(kernel)
 
         (sources, targets), width = pair(in_channels), heads * out_channels

@@ -69,21 +69,10 @@ class GATv2Conv(GATBase):
         residual: bool = False,
         flow: Flow = "source_to_target",
     ) -> None:
-        super().__init__(
-            in_channels,
-            out_channels,
-            heads,
-            concat,
-            negative_slope,
-            dropout,
-            add_self_loops,
-            edge_dim,
-            fill_value,
-            residual,
-            flow,
-        )
+        super().__init__(in_channels, out_channels, heads, concat, negative_slope, dropout, residual, flow)
         if edge_dim is not None:
             raise ValueError(_NO_EDGE_FEATURES)
+        self.add_self_loops, self.edge_dim, self.fill_value = add_self_loops, edge_dim, fill_value
         self.share_weights = share_weights
 
         (sources, targets), width = pair(in_channels), heads * out_channels
