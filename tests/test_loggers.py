@@ -70,7 +70,7 @@ def test_mlflow_gets_the_whole_of_a_run_that_began_without_it_and_resumed(comman
     assert (logged.info.run_name, logged.info.status) == ("run", "FINISHED")
     assert len(own_curve("loss")) == 4
     assert all(curve(store, logged, name) == own_curve(name) for name in ("loss", "val", "test", "step_seconds"))
-    assert logged.data.metrics["best/test"] == summary["test"]
+    assert logged.data.metrics["best/test"] == logged.data.metrics["best/test_accuracy"] == summary["test"]
     assert logged.data.params["model.hidden"] == "8" and "secret" not in str(logged.data.params)
     assert (logged.data.params["train.epochs"], logged.data.tags["train.epochs"]) == ("3", "4")
 

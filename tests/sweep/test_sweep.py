@@ -61,6 +61,8 @@ def test_the_tables_give_the_mean_and_deviation_of_the_repeats(command, task, be
     assert [[float(row["val"]), float(row["test"])] for row in rows()] == [
         [run["val"], run["test"]] for run in summaries
     ]
+    for name in summaries[0]["scores"]["test"]:
+        assert table[f"test_{name}"].tolist() == pytest.approx([run["scores"]["test"][name] for run in summaries])
     latex = Path("out/results.tex").read_text()
     for rate, runs in table.groupby("train.lr"):
         val, test = (f"{np.mean(runs[part]):.4f} ± {np.std(runs[part], ddof=1):.4f}" for part in ("val", "test"))
