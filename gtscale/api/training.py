@@ -18,7 +18,7 @@ from gtscale.config import Config, load_config
 from gtscale.config.objects import KINDS
 from gtscale.errors import UserError
 from gtscale.loggers import with_configured_loggers
-from gtscale.runs.records import EpochRecord
+from gtscale.runs.records import FORMAT_VERSION, EpochRecord
 from gtscale.runtime.job import Job
 from gtscale.runtime.script import join_from_script
 from gtscale.train import resume, run
@@ -85,7 +85,7 @@ def fit(
         finished = train(settings, job, callbacks)
         if isinstance(model, nn.Module):  # Only the main rank is sure to see the folder.
             best = job.broadcast((finished.folder / "best.safetensors").read_bytes() if job.is_main else b"")
-            finished.load_weights(model, safetensors.torch.load(best))
+            model.eval().load_state_dict(safetensors.torch.load(best))
             _trained_models.add(model)
     return finished
 
@@ -94,10 +94,9 @@ def train(config: Config, job: Job, callbacks: Sequence[object] = ()) -> Run:
     """Train on the ranks of a job that has been joined. `fit` and `gtscale train` both come here."""
     for kind in KINDS:
         config.objects.get(kind)  # A run's config.yaml may name one that has not been given again.
-    callbacks = with_configured_loggers(callbacks, config)
-    result = Run(resume.folder_of(config), config)
-    result.finish(run.train(config, job, partial(_notifying, callbacks, result, job)))
-    return result
+    callbacks, folder = with_configured_loggers(callbacks, config), resume.folder_of(config)
+    summary = run.train(config, job, partial(_notifying, callbacks, Run(folder, config), job))
+    return Run(folder, config, {"format_version": FORMAT_VERSION} | summary)
 
 
 def _checked_callbacks(callbacks: Iterable[object]) -> list[object]:
