@@ -15,6 +15,7 @@ nav:
   - How to:
       - Load your graph: data.md
       - Train the built-in model: training.md
+      - Score a model: metrics.md
       - Train from Python: python.md
       - Use your own PyG model: models.md
       - Global attention: global-attention.md

@@ -87,7 +87,7 @@ def _warnings(
 def _favours_rare_classes(task: Task) -> bool:
     """Tell whether the job may have given up accuracy on purpose."""
     has_moved_threshold = isinstance(task, Binary) and task.threshold != 0.5
-    return has_moved_threshold or task.class_weights is not None or task.user_loss is not None
+    return has_moved_threshold or task.loss_weight_table is not None or task.user_loss is not None
 
 
 def _advice(task: Task) -> str:

@@ -5,11 +5,11 @@ from pathlib import Path
 from torch import nn
 
 from gtscale.data import Dataset
-from gtscale.data.transforms.schema import FILE, Transforms
 from gtscale.errors import UserError
 from gtscale.models.graph_model import GraphModel
 from gtscale.parallel.replicas import sync_parameters
 from gtscale.runs.checkpoint import Tensors, read_best
+from gtscale.runs.preprocessing import Preprocessing
 from gtscale.runtime.job import Job
 from gtscale.train.console import Console
 from gtscale.train.trainer import Trainer
@@ -36,14 +36,14 @@ def load_initial_weights(trainer: Trainer, run: Path, console: Console) -> None:
 
 
 def _load(model: nn.Module, dataset: Dataset, run: Path, console: Console) -> None:
-    weights = read_best(run / "best.safetensors").weights
+    weights, job, _ = read_best(run / "best.safetensors")
     fresh = _for_other_labels(weights, model)
     _require_fit(weights | fresh, model.state_dict(), run)
     model.load_state_dict(weights | fresh)
     head = ", but with a new head, since it had another number of outputs" if fresh else ""
     console.info(f"starting from the best weights of {run}{head}")
-    if dataset.transforms is not None and (run / FILE).is_file():
-        now, then = dataset.transforms, Transforms.read(run / FILE)
+    if (now := dataset.transforms) and (fitted := Preprocessing.read(run, job["graph"])):
+        then = fitted.transforms
         if (now.node_columns, now.edge_columns) != (then.node_columns, then.edge_columns):
             console.warn(f"{run} had other feature columns or categories, so some weights now read other features")
 

@@ -84,6 +84,8 @@ class LaunchMonitor:
             return "the job has several ranks, and one rank alone may be faster"
         if not isinstance(trainer.model, GraphModel):
             return "a model of your own may run Python that a replay would skip"
+        if trainer.task.user_loss is not None:
+            return "a loss of your own may run Python that a replay would skip"
         if epochs_left < MIN_EPOCHS_LEFT:
             return f"fewer than {MIN_EPOCHS_LEFT} epochs are left"
         if trainer.config.train.trace:

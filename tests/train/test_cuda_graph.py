@@ -73,6 +73,7 @@ def history(trainer, epochs):
     [
         SCHEDULE,
         f"{EVERY_MASK} data.task=multilabel",
+        "data.task=binary train.class_weight=balanced train.threshold=f1 train.metric=f1",
         f"{EVERY_MASK} model.conv=gat model.kernel=unfused",
         "model.conv=gcn model.block=plain train.edge_dropout=0.1 data.task=regression",
         "parallel.recompute=true parallel.partition=locality train.precision=bf16",
@@ -155,6 +156,7 @@ def test_a_step_bound_by_launches_is_captured_and_kept_if_faster(pretended, caps
         ("GTSCALE_CUDA_GRAPH is 0", ""),
         ("several ranks", ""),
         ("a model of your own", ""),
+        ("a loss of your own", ""),
         ("epochs are left", ""),
         ("train.trace", "train.trace=true"),
         ("features come from the host", "parallel.features=host parallel.feature_cache_gb=0"),
@@ -170,6 +172,8 @@ def test_a_step_that_must_not_be_captured_says_why(pretended, monkeypatch, capsy
             trainer.job.collectives.size = 2
         if reason == "a model of your own":
             trainer.model = torch.nn.Sequential(trainer.model)
+        if reason == "a loss of your own":
+            trainer.task.user_loss = torch.nn.CrossEntropyLoss(reduction="none")
         with use_backend(ReferenceBackend() if "backend" in reason else backend_for(HOST, torch.float32)):
             observe(monitor, 0.010, 0.010, 9 if "epochs" in reason else 10)
     assert not trainer.is_captured and reason in capsys.readouterr().out

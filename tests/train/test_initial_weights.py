@@ -49,6 +49,18 @@ def test_other_classes_get_a_new_head(command, tmp_path):
     }
 
 
+def test_other_columns_of_the_same_width_draw_a_warning(command, tmp_path):
+    (tmp_path / "n.csv").write_text("id,a,b,y\n" + "".join(f"{k},{k % 3},{k % 5},{k % 2}\n" for k in range(20)))
+    (tmp_path / "e.csv").write_text("source,target\n0,1\n1,0\n")
+    train = (
+        f"gtscale train {QUICK} model.hidden=8 data.edges=e.csv data.nodes=n.csv data.nodes.id=id data.nodes.label=y"
+    )
+    assert command(f"{train} data.nodes.features=a output=source").status == 0
+    warning = "source had other feature columns"
+    assert warning not in command(f"{train} data.nodes.features=a train.init_from=source").err
+    assert warning in command(f"{train} data.nodes.features=b train.init_from=source").err
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

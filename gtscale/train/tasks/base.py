@@ -77,7 +77,7 @@ class Task(ABC):
     standard_metrics: tuple[str, ...] = ()
     # `make_task` sets these.
     chosen_metric: str | None = None  # one of `standard_metrics`, to be used in place of `compute_metric`
-    class_weights: Tensor | None = None  # [classes, targets]
+    loss_weight_table: Tensor | None = None  # [classes, targets], from `train.class_weight`
     user_loss: LossFunction | None = None
     user_metric: MetricFunction | None = None
 
@@ -169,8 +169,8 @@ class Task(ABC):
 
         # The loss is a mean in which each label counts as much as its weight.
         weights = None if targets.in_loss is None else targets.in_loss.view(-1, *[1] * (losses.dim() - 1))
-        if self.class_weights is not None:
-            by_class = self.class_weights.gather(0, labels.nan_to_num().long()).view_as(losses)
+        if self.loss_weight_table is not None:
+            by_class = self.loss_weight_table.gather(0, labels.nan_to_num().long()).view_as(losses)
             if self.dataset.task == "multiclass":
                 weights = by_class if weights is None else weights * by_class
             else:  # Unlike its cross-entropy, torch's binary one divides by the count, and not by the weights' sum.

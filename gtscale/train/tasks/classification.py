@@ -101,7 +101,7 @@ class Binary(Task):
         return {"threshold": self.threshold, "positive": self.positive}
 
     def load_state(self, state: dict[str, Any]) -> None:
-        self.threshold, self.positive = state.get("threshold", Binary.threshold), state.get("positive", Binary.positive)
+        self.threshold, self.positive = state.get("threshold", self.threshold), state.get("positive", self.positive)
 
     def columns(self, scores: Tensor) -> dict[str, Any]:
         predicted = torch.where(self._of_positive(scores) > self.threshold, self.positive, 1 - self.positive)

@@ -47,7 +47,7 @@ def make_task(
         task.user_loss = loss
     if train.class_weight is not None:
         _require_inherited(task, "loss", "train.class_weight")
-        task.class_weights = torch.tensor(class_weights(train.class_weight, dataset), device=device).float()
+        task.loss_weight_table = torch.tensor(class_weights(train.class_weight, dataset), device=device).float()
     if metric is not None:
         _use_own_metric(task, metric, train)
     elif train.metric not in ("auto", task.metric):
