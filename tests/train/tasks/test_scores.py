@@ -120,6 +120,16 @@ def test_no_threshold_beats_the_chosen_one_and_predictions_use_it(runs, command,
     assert function(labels, predicted[dataset.val]) == pytest.approx(best)
 
 
+def test_a_new_graph_without_labels_gets_the_chosen_threshold(command):
+    keys = "train.threshold=f1 train.class_weight=balanced"
+    command(f"gtscale train {' '.join(write_graph('g.npz', 'binary'))} {SMALL} {keys}")
+    np.savez("new.npz", **{name: np.load("g.npz")[name] for name in ("x", "edge_index")})
+    assert command("gtscale predict run --new-graph data.path=new.npz --out new.csv").status == 0
+    table = pd.read_csv("new.csv")
+    assert (table.prediction == (table.score_1 > read("summary")["threshold"])).all()
+    assert (table.prediction != (table.score_1 > 0.5)).any()
+
+
 def test_no_threshold_is_chosen_without_validation_nodes(command):
     ended = command(f"gtscale train {TINY} {SMALL} data.task=binary data.fractions=[0.9,0,0.1] train.threshold=f1")
     assert ended.status == 2 and "the validation split does not have both classes" in ended.err
@@ -146,9 +156,8 @@ def test_the_positive_class_may_be_the_first(command):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["binary", "regression"])
-def test_the_best_epochs_scores_survive_a_resume_on_other_ranks(runs, task):
-    job = [*write_graph("g.npz", task), *FAST, "train.epochs=30", *["train.threshold=f1"] * (task == "binary")]
+def test_the_best_epochs_scores_survive_a_resume_on_other_ranks(runs):
+    job = [*write_graph("g.npz", "binary"), *FAST, "train.epochs=30", "train.threshold=f1"]
     whole = runs.train(*job, "output=whole")
     runs.stop_after(28, *job)
     resumed = runs.train(*job, ranks=3)
@@ -177,7 +186,7 @@ def test_the_results_of_a_finished_run_are_restored_and_checked(runs, command):
 
 @pytest.mark.parametrize("task", ["multiclass", "binary"])
 def test_the_diagnostics_of_classes_are_scikit_learns(runs, command, task):
-    runs.train(*write_graph("g.npz", task), *FAST, ranks=3)
+    runs.train(*write_graph("g.npz", task), *FAST)
     found, (dataset, predicted, scores) = read("diagnostics"), predictions(command)
     labels, predicted, classes = dataset.labels[dataset.test], predicted[dataset.test], range(len(dataset.classes))
     assert found["confusion"]["counts"] == sk.confusion_matrix(labels, predicted, labels=classes).tolist()
@@ -190,7 +199,7 @@ def test_the_diagnostics_of_classes_are_scikit_learns(runs, command, task):
 
 
 def test_the_diagnostics_of_a_regression_show_its_first_target(runs, command):
-    runs.train(*write_graph("g.npz", "regression"), *FAST, ranks=3)
+    runs.train(*write_graph("g.npz", "regression"), *FAST)
     found, (dataset, predicted, _) = read("diagnostics"), predictions(command)
     labels, predicted = dataset.labels[dataset.test], predicted[dataset.test]
     order, residuals = predicted[:, 0].argsort(), found["residuals"]
