@@ -1,9 +1,10 @@
 """Measure the time and memory of preparing a CSV graph with text ids, as it grows.
 
-    python -m experiments.prepare [--edges 5e6 15e6 50e6] [--undirected] [--no-node-table]
+    python -m experiments.prepare [--edges 5e6 15e6 50e6] [--undirected] [--no-node-table | --columns]
 
 Each graph has a tenth as many nodes as edges, with ids such as `user-5f3a9c1e07b2` and power-law in-degrees.
-Its node table has eight features and a text label. Each measurement runs in a fresh process.
+Its node table has eight features and a text label. With `--columns`, it also has two columns of categories, two of
+dates and one of text, and the edges have a category and a date. Each measurement runs in a fresh process.
 """
 
 import json
@@ -16,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from experiments.support import harness
@@ -23,6 +25,14 @@ from experiments.support import harness
 EDGES_PER_NODE = 10
 FEATURES = 8
 _BLOCK = 1_000_000
+_WORDS = 12  # in each node's text
+_COLUMN_KEYS = [
+    "data.nodes.categorical=[plan,city]",
+    "data.nodes.dates=[joined,born]",
+    "data.nodes.text=bio",
+    "data.edges.categorical=kind",
+    "data.edges.dates=day",
+]
 
 # ru_maxrss would include what this process held before it started the child; VmHWM does not.
 _LOAD = """
@@ -35,7 +45,30 @@ print([dataset.report.edges_given, int(peak) * 1024])
 """
 
 
-def generate(folder: Path, edges: int) -> None:
+def skewed(random: np.random.Generator, prefix: str, values: int, size: int) -> pa.Array:
+    """Draw from `values` names, of which the first are far more frequent than the last."""
+    return pa.array([f"{prefix}{k}" for k in range(values)]).take((values * random.random(size) ** 4).astype(int))
+
+
+def node_columns(random: np.random.Generator, size: int) -> dict[str, pa.Array]:
+    def times() -> pa.Array:
+        return pa.array(random.integers(1_600_000_000, size=size), pa.timestamp("s"))
+
+    return {
+        "plan": skewed(random, "plan", 4, size),
+        "city": skewed(random, "city", 5_000, size),
+        "joined": times(),
+        "born": pc.strftime(times(), "%d/%m/%Y"),
+        "bio": pc.binary_join_element_wise(*(skewed(random, "word", 50_000, size) for _ in range(_WORDS)), " "),
+    }
+
+
+def edge_columns(random: np.random.Generator, size: int) -> dict[str, pa.Array]:
+    days = pa.array(random.integers(15_000, 19_000, size, np.int32), pa.date32())
+    return {"kind": skewed(random, "kind", 5, size), "day": days}
+
+
+def generate(folder: Path, edges: int, columns: bool) -> None:
     random, nodes = np.random.default_rng(0), edges // EDGES_PER_NODE
     numbers = np.arange(nodes, dtype=np.uint64) * np.uint64(0x9E3779B97F4B) % np.uint64(2**48)  # All distinct.
     ids = pa.array([f"user-{number:012x}" for number in numbers.tolist()])
@@ -44,14 +77,17 @@ def generate(folder: Path, edges: int) -> None:
 
     features = {f"f{k}": random.standard_normal(nodes).round(4) for k in range(FEATURES)}
     labels = pa.array(["stayed", "left", "paused"]).take(random.integers(3, size=nodes))
-    pyarrow.csv.write_csv(pa.table({"id": ids, **features, "status": labels}), folder / "nodes.csv", options)
+    more = node_columns(random, nodes) if columns else {}
+    pyarrow.csv.write_csv(pa.table({"id": ids, **features, "status": labels, **more}), folder / "nodes.csv", options)
 
-    schema = pa.schema({"source": pa.string(), "target": pa.string()})
+    more_types = {"kind": pa.string(), "day": pa.date32()} if columns else {}
+    schema = pa.schema({"source": pa.string(), "target": pa.string(), **more_types})
     with pyarrow.csv.CSVWriter(folder / "edges.csv", schema, write_options=options) as writer:
         for start in range(0, edges, _BLOCK):
             size = min(_BLOCK, edges - start)
             sources, targets = (random.integers(nodes, size=size), (nodes * random.random(size) ** 2).astype(int))
-            writer.write(pa.table([ids.take(sources), by_rank.take(targets)], schema=schema))
+            more = edge_columns(random, size) if columns else {}
+            writer.write(pa.table([ids.take(sources), by_rank.take(targets), *more.values()], schema=schema))
 
 
 def timed_load(overrides: list[str], edges: int) -> tuple[float, int]:
@@ -64,14 +100,17 @@ def timed_load(overrides: list[str], edges: int) -> tuple[float, int]:
     return seconds, peak
 
 
-def measure(folder: Path, edges: int, node_table: bool, undirected: bool) -> dict[str, float]:
+def measure(folder: Path, edges: int, node_table: bool, undirected: bool, columns: bool) -> dict[str, float]:
     overrides = [f"data.edges.path={folder}/edges.csv", f"data.undirected={undirected}"]
     if node_table:
         overrides += [f"data.nodes.path={folder}/nodes.csv", "data.nodes.label=status", "data.nodes.features=f*"]
+    if columns:
+        overrides += _COLUMN_KEYS
     with tempfile.TemporaryDirectory(dir=folder) as store:
         seconds, peak = timed_load([*overrides, f"data.store={store}"], edges)
         reopen, _ = timed_load([*overrides, f"data.store={store}"], edges)
     return {
+        "nodes": edges // EDGES_PER_NODE,
         "edges": edges,
         "csv_gb": round((folder / "edges.csv").stat().st_size / 1e9, 2),
         "prepare_seconds": round(seconds, 1),
@@ -100,19 +139,21 @@ def main() -> None:
     parser = harness.argument_parser(__doc__)
     parser.add_argument("--edges", type=float, nargs="+", default=[5e6, 15e6, 50e6])
     parser.add_argument("--undirected", action="store_true", help="add the reverse edges")
-    parser.add_argument("--no-node-table", action="store_true", help="take the ids from the edges")
+    tables = parser.add_mutually_exclusive_group()
+    tables.add_argument("--no-node-table", action="store_true", help="take the ids from the edges")
+    tables.add_argument("--columns", action="store_true", help="add categories, dates and text")
     parser.add_argument("--keep", type=Path, help="keep the generated files in this folder, and reuse them")
     arguments = parser.parse_args()
 
     rows = []
     for edges in map(int, arguments.edges):
         with tempfile.TemporaryDirectory() as scratch:
-            folder = (arguments.keep or Path(scratch)) / str(edges)
+            folder = (arguments.keep or Path(scratch)) / f"{edges}{'-columns' if arguments.columns else ''}"
             if not (folder / "complete").exists():
                 folder.mkdir(parents=True, exist_ok=True)
-                generate(folder, edges)
+                generate(folder, edges, arguments.columns)
                 (folder / "complete").touch()
-            rows.append(measure(folder, edges, not arguments.no_node_table, arguments.undirected))
+            rows.append(measure(folder, edges, not arguments.no_node_table, arguments.undirected, arguments.columns))
     harness.report(rows, arguments.out / "prepare.csv")
     plot(rows, arguments.out / "prepare.png")
 

@@ -68,6 +68,6 @@ class Categories(Encoder):
 
 def _canonical(values: pa.Array) -> pa.Array:
     """Return the values without the differences that saving a table makes: `TRUE`, `2.0`, `0,5`, split accents."""
-    values = pc.utf8_lower(pc.utf8_normalize(values, "NFC"))
+    values = pc.utf8_lower(pc.utf8_normalize(values, "NFKC"))
     values = pc.replace_substring_regex(values, r"^(-?\d+),(\d\d?)$", r"\1.\2")
     return pc.replace_substring_regex(values, r"^(-?\d+)\.0+$", r"\1")

@@ -172,3 +172,9 @@ def test_every_key_through_the_command(command, tmp_path):
 def test_class_counts_suit_the_task(command, tmp_path, labels, expected):
     write_npz(tmp_path / "g.npz", edges=[[0, 1]], x=np.ones(len(labels)), y=labels)
     assert expected in command("gtscale prepare data.path=g.npz").out
+
+
+@pytest.mark.parametrize(("key", "cell"), [("dates", "2020-01-01"), ("dates", ""), ("text", "NA"), ("categorical", "")])
+def test_a_column_that_tells_nothing_draws_a_warning(prepare, key, cell):
+    (warning,) = prepare([cell] * 3, **{key: "c"}).warnings
+    assert warning.endswith(f"tells nothing. Check data.nodes.{key}.")

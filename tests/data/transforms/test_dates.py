@@ -60,6 +60,7 @@ def test_only_what_varies_in_training_is_a_feature(prepare, times, cycles):
         "%d %b %Y",
         "%A, %B %-dth, %Y",
         "%d-%b-%Y",
+        "%Y年%-m月%-d日",
     ],
 )
 def test_days_are_read_in_their_usual_spellings(prepare, spelling):
@@ -107,7 +108,8 @@ def test_one_late_row_settles_the_order_for_the_whole_column(prepare):
         (["1/1/2020", "01/02/2020"], {}, "row 3, column 'c': '01/02/2020' may have the day or the month first.*=dmy"),
         (["13/1/2020", "1/13/2020"], {}, "row 3.*'1/13/2020' is not a date in the order dmy, which '13/1/2020' has"),
         (["13/1/2020"], {"date_order": "mdy"}, "not a date in the order mdy, as data.nodes.date_order says"),
-        *[(["2020-01-01", x], {}, f"row 3.*'{x}' is not a date") for x in ("soon", "2021-02-29", "43831", "06:00:00")],
+        *[(["2020-01-01", x], {}, f"row 3.*'{x}' is not a date") for x in ("soon", "2021-02-29", "1.2.3", "10:11:12")],
+        (["43831"], {}, "may be a spreadsheet's number for a date"),
         (["2020-01-01 25:00"], {}, "is not a date"),
     ],
 )
@@ -149,6 +151,8 @@ def test_a_mistyped_year_does_not_squash_the_trend(prepare):
     assert np.ptp(features(prepare(["0219-01-01", *spelled(DAYS)], dates="c"))[1:, 0]) > 2
 
 
-@pytest.mark.parametrize("cell", ["", "2020-01-01"])
-def test_a_column_that_does_not_vary_gives_no_feature(prepare, cell):
-    assert "gives no feature" in prepare([cell] * 3, dates="c").warnings[0]
+@pytest.mark.parametrize("cells", [["2020-03", "Sept 2021"], ["03/2020", "1 September 2021"]])
+def test_a_month_is_its_first_day(prepare, cells):
+    trained = prepare(spelled(DAYS), dates="c")
+    expected = features(prepare(["2020-03-01", "2021-09-01"], trained))
+    np.testing.assert_array_equal(features(prepare(cells, trained)), expected)

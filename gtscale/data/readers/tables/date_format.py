@@ -14,11 +14,14 @@ from gtscale.data.arrays import Array
 from gtscale.data.readers.tables.batch import Batch
 from gtscale.data.transforms.dates import DAY
 
-# These apply to a day's numbers and words, joined by single spaces.
-_PLAIN = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y", "%Y %m", "%m %Y", "%b %Y", "%Y")
-_ORDERED = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {name[:end]: k for k, name in enumerate(_MONTHS.split(), 1) for end in (3, 4, None)}
+# The orders that a day of each shape may have. Y is a number of four digits, n a shorter one, and M a month's name.
+_FIXED = {"Ynn": "ymd", "YMn": "ymd", "nMY": "dmy", "nMn": "dmy", "MnY": "mdy", "Mnn": "mdy"}
+_FIXED |= {"Yn": "ym", "YM": "ym", "nY": "my", "MY": "my", "Y": "y"}
+_OPEN = {"nnY": ("dmy", "mdy"), "nnn": ("dmy", "mdy", "ymd")}
 _FILLERS = re.compile(r"^(mon|tue|wed|thu|fri|sat|sun)[a-z]*|(?<=\d)(st|nd|rd|th)\b|\bof\b|(?<=\d{4})\.0+$")
-_MONTH = re.compile(r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|il|e|y|ust|t|t?ember|ober)\b")
+_PART = re.compile(r"[0-9]+|[^-0-9\s./,'年月日]+")
 _SHORT_YEAR = re.compile(r"\d\d?\W+\w+\W+\d\d|[a-z]+\W+\d\d?\W+\d\d")
 _CLOCK = (
     r"(?P<hour>[01]?\d|2[0-4]):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d)(?:[.,]\d+)?)? ?(?:(?P<half>[ap])\.?m\.?)?"
@@ -72,6 +75,8 @@ class DateFormat:
         key = f"{batch.key}.date_order"
         if not (readings := _readings(day)):
             problem = "is not a date. Write it like 2024-03-31 or 2024-03-31 14:15, or leave the cell empty."
+            if re.fullmatch(r"\d{5}([.,]\d+)?", day):
+                problem = "may be a spreadsheet's number for a date. Format the column as dates, and save it again."
             raise batch.error(self._name, row, problem)
         if self.order is None and _needs_order(readings):
             self.order = next(self._proven_orders(), self._trained)
@@ -136,14 +141,24 @@ def _readings(day: str) -> dict[str, float]:
         return {"any": np.nan}
     if unix := re.fullmatch(r"(\d{9,10})(\.\d+)?|(\d{10})\d{3}(\.0+)?", day):  # Seconds, or milliseconds.
         return {"any": float(unix[1] or unix[3])}
-    text = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3", _MONTH.sub(r"\1", _FILLERS.sub("", day)))
-    text = " ".join(re.findall(r"\d+|[^\W\d]+", text))
+    parts = _PART.findall(re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3", _FILLERS.sub("", day)))
+    shape = "".join(map(_shape, parts))
     found = {}
-    for order, formats in {"any": _PLAIN, **_ORDERED}.items():
-        for spelling in formats:
-            with suppress(ValueError):
-                found[order] = (datetime.strptime(text, spelling) - _EPOCH).total_seconds()
-                break
-        if "any" in found:
-            break
+    for name, order in ({"any": _FIXED[shape]} if shape in _FIXED else {x: x for x in _OPEN.get(shape, ())}).items():
+        fields = {"m": "1", "d": "1"} | dict(zip(order, parts, strict=True))
+        with suppress(ValueError):
+            start = datetime(_year(fields["y"]), _MONTH_NUMBERS.get(fields["m"]) or int(fields["m"]), int(fields["d"]))
+            found[name] = (start - _EPOCH).total_seconds()
     return found
+
+
+def _shape(part: str) -> str:
+    if part.isdecimal():
+        return "Y" if len(part) == 4 else "n" if len(part) <= 2 else "?"
+    return "M" if part in _MONTH_NUMBERS else "?"
+
+
+def _year(digits: str) -> int:
+    if len(digits) == 1:
+        raise ValueError("a year has two digits or four")
+    return int(digits) if len(digits) == 4 else 1969 + (int(digits) - 69) % 100

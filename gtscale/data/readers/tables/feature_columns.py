@@ -23,7 +23,7 @@ from gtscale.data.transforms.dates import Dates
 from gtscale.data.transforms.text import EmbeddedText, HashedText
 from gtscale.errors import UserError
 
-KEYS = ("features", "categorical", "dates", "text")
+_KEYS = ("features", "categorical", "dates", "text")
 _EXAMPLES = 5  # How many unseen values a warning shows.
 _ROW_VALUES = 256  # About how many features of an encoded row are not zero, at the most.
 
@@ -46,7 +46,7 @@ class FeatureColumns:
         if trained is not None and trained.names:
             self.fitted = self._found_again(trained)
         else:
-            chosen = _chosen_columns(table, roles, KEYS if trained is None else KEYS[:1])
+            chosen = _chosen_columns(table, roles, _KEYS if trained is None else _KEYS[:1])
             numbers = self._number_widths(chosen.pop("features"))
             self.fitted = Columns(numbers=numbers, encoders=self._fit(chosen))
         limits.check_width(self.width, f"{table.key}.features")
@@ -108,32 +108,38 @@ class FeatureColumns:
         return {name: width or 1 for name, width in found.items()}
 
     def _fit(self, chosen: dict[str, list[str]]) -> list[Any]:
-        spec, section = self._table.spec, self._table.key
+        spec = self._table.spec
         kinds: dict[str, type[Encoder]] = {
             x.key: x for x in (Categories, Dates, EmbeddedText if spec.text_model else HashedText)
         }
         summaries: dict[tuple[str, str], list[Any]] = {(key, name): [] for key in chosen for name in chosen[key]}
-        rows = 0
+        rows, filled = 0, set(chosen.get("dates", ()))
         for batch in self._table.batches([name for _, name in summaries]) if summaries else ():
             rows += len(batch)
             for (key, name), found in summaries.items():
-                found.append(kinds[key].summarize(self._cells(batch, name, key)))
+                cells = self._cells(batch, name, key)
+                found.append(kinds[key].summarize(cells))
+                if name not in filled and pc.not_equal(cells, "").true_count:
+                    filled.add(name)
         if not rows:
             return []
         encoders = [kinds[key].fit(name, found, spec) for (key, name), found in summaries.items()]
         for encoder in encoders:
-            if isinstance(encoder, Categories) and encoder.rare_rows > rows / 2:
-                self._warn(
-                    encoder,
-                    f"{encoder.rare_rows:,} of {plural(rows, 'row')} have a rare category, and share one value. If "
-                    f"the column holds ids, leave it out, and if it holds free text, move it to {section}.text. "
-                    f"Otherwise change {section}.min_count or {section}.max_categories.",
-                )
-            elif not encoder.width:
-                self._warn(encoder, "its cells do not differ, so it gives no feature.")
-        return [
-            x.model_copy(update={"order": self._formats[x.name].order}) if isinstance(x, Dates) else x for x in encoders
-        ]
+            self._warn_if_useless(encoder, rows, is_empty=encoder.name not in filled)
+        orders = {name: {"order": found.order} for name, found in self._formats.items()}
+        return [x.model_copy(update=orders[x.name]) if isinstance(x, Dates) else x for x in encoders]
+
+    def _warn_if_useless(self, encoder: Encoder, rows: int, is_empty: bool) -> None:
+        section = self._table.key
+        if isinstance(encoder, Categories) and encoder.rare_rows > rows / 2:
+            self._warn(
+                encoder,
+                f"{encoder.rare_rows:,} of {plural(rows, 'row')} have a rare category, and share one value. If the "
+                f"column holds ids, leave it out, and if it holds free text, move it to {section}.text. Otherwise "
+                f"change {section}.min_count or {section}.max_categories.",
+            )
+        elif is_empty or not encoder.width:
+            self._warn(encoder, f"its cells do not differ, so it tells nothing. Check {section}.{encoder.key}.")
 
     def _found_again(self, trained: Columns) -> Columns:
         table = self._table
@@ -166,10 +172,10 @@ def _chosen_columns(table: Table, roles: Sequence[str], keys: Sequence[str]) -> 
     and `*` goes last.
     """
     entries = [(key, entry) for key in keys for entry in getattr(table.spec, key)]
-    found: dict[tuple[str, str], list[str]] = {}
-    for key, entry in sorted(entries, key=lambda pair: (table.is_pattern(pair[1]), pair[1] == "*")):
+    found = {(key, x): [table.column(x, key)] for key, x in entries if not table.is_pattern(x)}
+    for key, pattern in sorted((pair for pair in entries if pair not in found), key=lambda pair: pair[1] == "*"):
         taken = [name for (other, _), names in found.items() if other != key for name in names]
-        found[key, entry] = table.matching([entry], key, [*roles, *taken])
+        found[key, pattern] = table.matching([pattern], key, [*roles, *taken])
     table.warn_of_masks([name for names in found.values() for name in names], [entry for _, entry in entries])
     return {
         key: list(dict.fromkeys(x for entry in getattr(table.spec, key) for x in found[key, entry])) for key in keys

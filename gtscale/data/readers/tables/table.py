@@ -147,11 +147,10 @@ class Table:
         self, patterns: Sequence[str], option: str, besides: Sequence[str], optional: bool = False
     ) -> list[str]:
         """Return the columns that `patterns` name, outright or by wildcards. `optional` ones may be absent."""
-        others = self.others(besides, masks=option == "split")
         names: list[str] = []
         for pattern in patterns:
-            is_wild = self.is_pattern(pattern)
-            matches = [c for c in others if fnmatchcase(normalize_name(c), normalize_name(pattern))] if is_wild else []
+            others = self.others(besides, masks=option == "split") if self.is_pattern(pattern) else []
+            matches = [name for name in others if fnmatchcase(normalize_name(name), normalize_name(pattern))]
             if matches or self.has(pattern) or not optional:
                 names += matches or [self.column(pattern, option)]
         return names
