@@ -13,7 +13,7 @@ from gtscale.data.unused_keys import unused_data_keys
 from gtscale.errors import UserError
 from gtscale.kernels.dispatch import backend_for
 from gtscale.kernels.precision import precision_on, tf32_warnings
-from gtscale.models.instantiate import import_model
+from gtscale.models.instantiate import ModelSizes, import_model
 from gtscale.runs.checkpoint import Checkpoint, State
 from gtscale.runs.folder import RunFolder, default_folder
 from gtscale.runtime.allocator import allocator_warnings
@@ -27,6 +27,7 @@ from gtscale.train.initial_weights import check_source, load_initial_weights
 from gtscale.train.loop import TrainingLoop
 from gtscale.train.model_check import check_model
 from gtscale.train.planning import Planned, check_activations, memory_advice, plan_job
+from gtscale.train.preprocessing import preprocessing_of
 from gtscale.train.race_rules import open_race
 from gtscale.train.tasks import make_task
 from gtscale.train.trainer import Trainer, checked_model_sizes, layers_in_chunks
@@ -66,26 +67,15 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
             if folder is not None:
                 folder.rewind(start)
         else:
-            checked_model_sizes(config, dataset, trains_on=job.device)  # The planner's probe builds the model too.
+            sizes = checked_model_sizes(config, dataset, trains_on=job.device)  # The probe builds the model too.
             loss, metric = config.objects.get("loss"), config.objects.get("metric")
             make_task(config, dataset, job.device, loss, metric).check_labels()
             init_from = None if start.state.epoch else config.train.init_from
             if init_from is not None:
                 check_source(init_from, job)
-            resume.forget_outdated_race(description, start.state)
-            earlier = resume.with_earlier_layout(config, description, start.state, job)
-            planned = plan_job(earlier or config, dataset, job)
-            if earlier is None:
-                edges_each = dataset.num_edges / job.world_size
-                start.state.race = open_race(planned.candidates, config, edges_each, start.state.epoch)
-            _print_plan(planned, dataset, job, console)
-            check_activations(planned, job)
-            _print_unused_keys(config, planned.config, dataset, job, console)
-            _print_resumption(start.state, description, console)
-            resume.restore_tuning(start.state, job)
-            check_model(planned.config, dataset, job, console)
+            planned = _plan_launch(config, dataset, description, start.state, job, console)
             memory.restart()
-            with _explaining_out_of_memory(planned.config, start.state, dataset, job):
+            with _explaining_out_of_memory(planned.config, start.state, dataset, job), _noting_sizes(config, sizes):
                 partition = consistency.checked_partition(planned.config, dataset, job)
                 trainer = Trainer(planned.config, dataset, job, partition)
                 del partition  # The trainer may change to another.
@@ -106,6 +96,24 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
     return summary.model_dump()
 
 
+def _plan_launch(
+    config: Config, dataset: Dataset, description: consistency.Description, state: State, job: Job, console: Console
+) -> Planned:
+    """Settle the layout of the ranks, say what will run, and refuse a job that cannot run that way."""
+    resume.forget_outdated_race(description, state)
+    earlier = resume.with_earlier_layout(config, description, state, job)
+    planned = plan_job(earlier or config, dataset, job)
+    if earlier is None:
+        state.race = open_race(planned.candidates, config, dataset.num_edges / job.world_size, state.epoch)
+    _print_plan(planned, dataset, job, console)
+    check_activations(planned, job)
+    _print_unused_keys(config, planned.config, dataset, job, console)
+    _print_resumption(state, description, console)
+    resume.restore_tuning(state, job)
+    check_model(planned.config, dataset, job, console)
+    return planned
+
+
 def _restore(start: Checkpoint, trainer: Trainer, folder: RunFolder | None, config: Config) -> None:
     """Load `start` into the trainer, make its state that of this launch, and only then rewind the folder to it."""
     state = start.state
@@ -118,6 +126,8 @@ def _restore(start: Checkpoint, trainer: Trainer, folder: RunFolder | None, conf
         if not state.epoch:  # An empty checkpoint says which job the folder belongs to.
             folder.save_checkpoint(Checkpoint(state, {}))
         folder.save_config(config)
+        if (transforms := trainer.dataset.transforms) is not None:
+            folder.save_preprocessing(preprocessing_of(config, trainer.dataset, transforms))
 
 
 def _print_plan(planned: Planned, dataset: Dataset, job: Job, console: Console) -> None:
@@ -133,14 +143,16 @@ def _print_plan(planned: Planned, dataset: Dataset, job: Job, console: Console) 
     )
     for note in planned.notes:
         console.info(note)
-    for warning in planned.warnings + dataset.warnings + _speed_warnings(config, job):
+    if dataset.transforms is None:  # Recovering them takes as long as preparing the graph, so it waits until needed.
+        console.info("an earlier gtscale prepared this graph, so keep its files: the first --new-graph will need them")
+    for warning in planned.warnings + dataset.warnings + _speed_warnings(config, dataset, job):
         console.warn(warning)
 
 
-def _speed_warnings(config: Config, job: Job) -> list[str]:
+def _speed_warnings(config: Config, dataset: Dataset, job: Job) -> list[str]:
     found = tf32_warnings(job.device, config.train.precision)
     if job.device.type == "cpu":
-        found += allocator_warnings()
+        found += allocator_warnings(4 * config.model.hidden * dataset.num_nodes // job.world_size)
     on_cpu_in_bf16 = job.device.type == "cpu" and config.train.precision == "bf16"
     if on_cpu_in_bf16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
         found.append("this CPU has no bf16 instructions, so bf16 is many times slower: add train.precision=fp32")
@@ -160,6 +172,20 @@ def _print_resumption(state: State, description: consistency.Description, consol
     console.info("; ".join([f"resuming after epoch {state.epoch}", *changed.values()]))
     if "train.epochs" in changed and description["train.schedule"] == "cosine":
         console.warn("the cosine schedule now spans the new train.epochs, so the learning rate jumps")
+
+
+@contextmanager
+def _noting_sizes(config: Config, sizes: ModelSizes) -> Iterator[None]:
+    """Add the graph's sizes to an error about shapes in the user's model, since few can count a table's features."""
+    try:
+        yield
+    except RuntimeError as error:
+        if config.model.class_ is not None and "shape" in str(error):
+            error.add_note(
+                f"This graph needs a model with in_channels={sizes.in_channels}, out_channels={sizes.out_channels}, "
+                f"edge_dim={sizes.edge_dim}."
+            )
+        raise
 
 
 @contextmanager

@@ -8,8 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from safetensors.torch import load_file
 from typer.testing import CliRunner
 
+import gtscale
 from gtscale import data
 from gtscale.cli import agp, main
 from gtscale.config import Config, TrainConfig, load_config
@@ -98,6 +100,16 @@ def test_a_run_predicts(name):
     run = Path(EXPECTED[name]["folder"])
     command("predict", run, "--out", "now.csv")
     pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv(run / "predictions.csv"), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["finished", "unfinished"])
+def test_a_run_opens_from_python_and_takes_its_graph_as_a_new_one(name):
+    run = gtscale.load(EXPECTED[name]["folder"])
+    assert len(run.metrics) == 4 and (run.summary is None) == (name == "unfinished")
+    pd.testing.assert_frame_equal(
+        run.predict(new_graph=True), pd.read_csv(run.folder / "predictions.csv"), atol=1e-5, rtol=0, check_dtype=False
+    )
+    assert run.model.state_dict().keys() == load_file(run.folder / "best.safetensors").keys()
 
 
 def test_the_same_command_resumes_an_unfinished_run():

@@ -40,6 +40,17 @@ def test_the_run_predicts_what_it_did():
     pd.testing.assert_frame_equal(pd.read_csv("now.csv"), pd.read_csv(RUN / "predictions.csv"), atol=1e-5, rtol=0)
 
 
+def test_the_run_recovers_its_transforms_once_and_predicts_for_a_new_graph():
+    for name in ("towns", "roads"):
+        pd.read_csv(f"{name}.csv", dtype=str)[::-1].to_csv(f"new-{name}.csv", index=False)
+    expected = pd.read_csv(RUN / "predictions.csv")[::-1].reset_index(drop=True)
+    for _ in range(2):
+        tables = "data.nodes.path=new-towns.csv", "data.edges.path=new-roads.csv"
+        command("predict", RUN, "--new-graph", *tables, "--out", "now.csv")
+        pd.testing.assert_frame_equal(pd.read_csv("now.csv"), expected, atol=1e-5, rtol=0)
+        Path("towns.csv").unlink(missing_ok=True)
+
+
 @pytest.mark.parametrize("words", [TRAIN, ["train", RUN / "config.yaml"]])
 def test_the_run_resumes_with_its_own_losses(words):
     said = command(*words)
