@@ -14,6 +14,7 @@ nav:
       - Concepts: concepts.md
   - How to:
       - Load your graph: data.md
+      - Use categories, dates and text: columns.md
       - Train the built-in model: training.md
       - Score a model: metrics.md
       - Train from Python: python.md

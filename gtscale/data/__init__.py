@@ -1,7 +1,8 @@
 """Graphs on disk. Nothing here imports torch.
 
 `load` (in `loading.py`) asks `locate.py` for the source's files, which `datasets/` downloads if need be. One of
-`readers/` reads them, `prepare/` writes the arrays, and `store/` describes and opens the result.
+`readers/` reads them, `prepare/` writes the arrays, and `store/` describes and opens the result. `transforms/` holds
+what is fitted on the way, which `load_new` applies to another graph.
 """
 
 from gtscale.data.datasets.catalog import GraphSize, known_size

@@ -29,10 +29,7 @@ class Dates(Encoder):
     """
 
     key: ClassVar[str] = "dates"
-    unseen_rule: ClassVar[str] = (
-        "with a date unlike any in training ({}): one far outside the training period gets the trend's limit, and a "
-        "missing one its middle"
-    )
+    unseen_rule: ClassVar[str] = "with a date unlike any in training ({}): their predictions may be poor"
 
     kind: Literal["dates"] = "dates"
     period: tuple[float, float] | None

@@ -14,7 +14,7 @@ from gtscale.errors import UserError, explain_os_errors
 from gtscale.files import atomic_write
 
 FILE = "transforms.json"
-# Raise this when a field changes in meaning, and go on reading the earlier versions. A new field needs a default.
+# Raise this when a field is added or changes in meaning, and go on reading the earlier versions.
 VERSION = 1
 
 
