@@ -105,7 +105,7 @@ def main() -> None:
             f"predict run-{seed} --new-graph data.nodes.path=entries-now.csv data.edges.path=history-now.csv",
         ):
             subprocess.run([sys.executable, "-m", "gtscale", *command.split()], cwd=folder, check=True)
-        predictions = pd.read_csv(folder / f"run-{seed}" / "predictions.csv", index_col="id")
+        predictions = pd.read_csv(folder / f"run-{seed}" / "new-predictions.csv", index_col="id")
         by_seed.append(scores(later, predictions.score_1[later.index]))
 
     print(f"{len(later):,} entries in {later.raceId.nunique()} races, from {later.year.min()} to {later.year.max()}")

@@ -1,8 +1,10 @@
 """What a script or a notebook calls. The commands are thin over the same functions.
 
-training.py   `fit`
-run.py        `load`, and the `Run` that both return
-sharding.py   `shard`, which adds the planner and prepared graphs to the executor's own
-objects.py    puts the user's model, loss, metric and optimiser into a config
-in_memory.py  puts DataFrames or a PyG `Data` into a config
+training    `fit`
+run         `load`, and the `Run` that both return
+objects     puts the user's model, loss, metric and optimiser into a config
+digests     hashes those objects, to recognise a run
+in_memory   puts DataFrames or a PyG `Data` into a config
+sharding    `shard`, for a script with a training loop of its own
+shard_plan  asks the planner for that shard's strategy
 """

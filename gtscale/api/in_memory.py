@@ -1,12 +1,13 @@
-"""Graphs that are given as DataFrames or as a PyG `Data`, which are written to files, and predictions as a DataFrame.
+"""Puts a graph that is given as DataFrames or as a PyG `Data` into a config, by writing it to files.
 
 The files are named after their content. So the ranks of a job share one copy, the same graph finds the same store and
 the same run folder again, and a finished run can still read the graph that it was trained on.
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
@@ -15,12 +16,12 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from gtscale.cache import cache_folder
-from gtscale.config import Config, DataConfig, NodeTable
+from gtscale.config import Config
 from gtscale.data import save_pyg
 from gtscale.errors import UserError, as_user_error, explain_os_errors
 
 if TYPE_CHECKING:
-    from pandas import DataFrame
+    from pandas import Series
 
 _TABLES = ("nodes", "edges")
 _EXPECTED = 'Give data a PyG Data, or DataFrames as {"nodes": nodes, "edges": edges}.'
@@ -75,27 +76,14 @@ def with_graph(config: Config, data: Any, store: Path | None = None) -> Config:
     return config.model_copy(update={"data": config.data.model_copy(update=paths)})
 
 
-def as_frame(chunks: Iterable[dict[str, Any]], source: DataConfig) -> "DataFrame":
-    """Return the predictions for the graph `source`, with ids of a type that joins back to the user's own table."""
-    table = pa.concat_tables(map(pa.table, chunks))
-    ids = table["id"]
-    if not pa.types.is_integer(ids.type) and not _has_text_ids(source):
-        with suppress(pa.ArrowInvalid):
-            if (numbers := ids.cast(pa.int64())).cast(ids.type).equals(ids):  # "007" stays text.
-                table = table.set_column(0, "id", numbers)
-    return table.to_pandas()
-
-
-def _has_text_ids(source: DataConfig) -> bool:
-    """Tell whether the ids come from a Parquet column that is not numeric, even though they may look like numbers."""
-    table = source.nodes or source.edges
-    if table is None or table.path.suffix.lower() != ".parquet" or not table.path.is_file():
-        return False
-    schema = pyarrow.parquet.read_schema(table.path)
-    name = table.id if isinstance(table, NodeTable) else table.source
-    kind = schema.field(name if name in schema.names else 0).type
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+@contextmanager
+def naming_frames() -> Iterator[None]:
+    """Make an error about a file that `with_graph` wrote speak of the DataFrame, which is what the user knows."""
+    try:
+        yield
+    except UserError as error:
+        error.args = (re.sub(r"/\S*/given-\w+/graph/(nodes|edges)\.parquet", r'data["\1"]', str(error)),)
+        raise
 
 
 def _write(data: Any, folder: Path) -> None:
@@ -108,12 +96,22 @@ def _write(data: Any, folder: Path) -> None:
     for name, frame in data.items():
         if not isinstance(frame, DataFrame):
             raise UserError(f"The data's {name} are of type {type(frame).__name__}. {_EXPECTED}")
-        fix = "Give each column a name of its own and values of one type, or drop it."
-        with as_user_error(f"The DataFrame of {name} cannot be stored", fix, pa.ArrowException, ValueError):
-            named_levels = [level for level in frame.index.names if level is not None and level not in frame.columns]
-            frame = frame.reset_index(named_levels).rename(columns=str)
-            table = pa.Table.from_pandas(frame, preserve_index=False).replace_schema_metadata()
+        named_levels = [level for level in frame.index.names if level is not None and level not in frame.columns]
+        frame = frame.reset_index(named_levels).rename(columns=str)
+        if frame.columns.has_duplicates:
+            repeated = frame.columns[frame.columns.duplicated()][0]
+            raise UserError(f'The DataFrame data["{name}"] has several columns named {repeated!r}. Rename or drop one.')
+        table = pa.table({title: _as_array(column) for title, column in frame.items()})
+        with as_user_error(f'The DataFrame data["{name}"] cannot be stored', "Drop that column.", pa.ArrowException):
             pyarrow.parquet.write_table(table, folder / f"{name}.parquet")
+
+
+def _as_array(column: "Series") -> pa.Array:
+    """Return a column for Arrow. One with values of several types becomes text, as it would in a CSV file."""
+    try:
+        return pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        return pa.array(column.astype("string"), from_pandas=True)
 
 
 def _digest(folder: Path) -> str:

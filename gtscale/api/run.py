@@ -6,16 +6,18 @@ from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
-from gtscale.api.in_memory import as_frame, source_overrides, stores_folder, with_graph
+from gtscale.api.in_memory import naming_frames, source_overrides, stores_folder, with_graph
 from gtscale.api.objects import with_objects
 from gtscale.config import Config, load_config
 from gtscale.errors import UserError
 from gtscale.inference.predict import Predictor
+from gtscale.inference.prediction_frame import as_frame
 from gtscale.inference.saved_run import SavedRun, config_for_launch, require_weights
 from gtscale.models.instantiate import ModelSizes, copy_of, instantiate
 from gtscale.pyg.user_model import INSTALL_ADVICE, make_model
@@ -24,6 +26,16 @@ from gtscale.runtime.script import join_from_script, script_world_size
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+
+class Origin(NamedTuple):
+    """The run whose weights a user's module holds."""
+
+    folder: Path
+    first_weights: str | None  # as in `objects.weights`
+
+
+HOLDS_WEIGHTS_OF: WeakKeyDictionary[nn.Module, Origin] = WeakKeyDictionary()
 
 
 class Run:
@@ -69,8 +81,12 @@ class Run:
 
     @property
     def model(self) -> nn.Module:
-        """The model with its best weights, ready to evaluate. If a module was given to `fit` or `load`, it is that."""
-        if isinstance(given := self.config.objects.get("model"), nn.Module):
+        """The model with its best weights, ready to evaluate.
+
+        A module that was given to `fit` or `load` is returned itself, until it is given the weights of another run.
+        """
+        given = self.config.objects.get("model")
+        if isinstance(given, nn.Module) and HOLDS_WEIGHTS_OF[given].folder == self._path:
             return given
         if self._model is None or self._summary is None:  # The best weights of an unfinished run may still change.
             self._model = self._build_model()
@@ -92,7 +108,7 @@ class Run:
         config = config_for_launch(self._path, script_world_size(), [*overrides, *source_overrides(data)])
         if (model := self.config.objects.get("model")) is not None:
             config = with_objects(config, model=copy_of(model) if isinstance(model, nn.Module) else model)
-        with join_from_script(config) as job, ExitStack() as stack:
+        with join_from_script(config) as job, naming_frames(), ExitStack() as stack:
             if data is not None:  # Nothing needs this graph again, so it leaves no store behind.
                 store = Path(stack.enter_context(TemporaryDirectory(prefix=".new-", dir=stores_folder(config))))
                 config = with_graph(config, data, store)
@@ -142,4 +158,5 @@ def load(folder: str | PathLike[str], model: nn.Module | Callable[..., nn.Module
         )
     if isinstance(model, nn.Module):
         SavedRun(folder).load_weights(model.eval())
+        HOLDS_WEIGHTS_OF[model] = Origin(folder.absolute(), trained.objects.weights)
     return Run(folder, config)

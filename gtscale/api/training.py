@@ -5,15 +5,15 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from os import PathLike
 from typing import Any
-from weakref import WeakSet
 
 import safetensors.torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gtscale.api.in_memory import source_overrides, with_graph
+from gtscale.api.digests import weights_digest
+from gtscale.api.in_memory import naming_frames, source_overrides, with_graph
 from gtscale.api.objects import with_objects
-from gtscale.api.run import Run
+from gtscale.api.run import HOLDS_WEIGHTS_OF, Origin, Run
 from gtscale.config import Config, load_config
 from gtscale.config.objects import KINDS
 from gtscale.errors import UserError
@@ -26,7 +26,6 @@ from gtscale.train.callbacks import Callback
 from gtscale.train.console import Console
 
 _EVENTS = ("on_start", "on_epoch", "on_end")
-_trained_models: WeakSet[nn.Module] = WeakSet()
 
 
 def fit(
@@ -74,20 +73,12 @@ def fit(
     settings = load_config(config, [*overrides, *source_overrides(data)])
     settings = with_objects(settings, model=model, loss=loss, metric=metric, optimizer=optimizer)
     callbacks = _checked_callbacks(callbacks)
-    with join_from_script(settings) as job:
+    with join_from_script(settings) as job, naming_frames():
         if data is not None:
             settings = with_graph(settings, data)
-        if isinstance(model, nn.Module) and model in _trained_models:
-            Console(job.is_main).warn(
-                f"this {type(model).__name__} has been trained before, so a new run starts from those weights: "
-                "make a new model to start afresh"
-            )
-        finished = train(settings, job, callbacks)
-        if isinstance(model, nn.Module):  # Only the main rank is sure to see the folder.
-            best = job.broadcast((finished.folder / "best.safetensors").read_bytes() if job.is_main else b"")
-            model.eval().load_state_dict(safetensors.torch.load(best))
-            _trained_models.add(model)
-    return finished
+        if isinstance(model, nn.Module):
+            return _train_in_place(model, settings, job, callbacks)
+        return train(_as_on_the_main_rank(settings, job), job, callbacks)
 
 
 def train(config: Config, job: Job, callbacks: Sequence[object] = ()) -> Run:
@@ -97,6 +88,32 @@ def train(config: Config, job: Job, callbacks: Sequence[object] = ()) -> Run:
     callbacks, folder = with_configured_loggers(callbacks, config), resume.folder_of(config)
     summary = run.train(config, job, partial(_notifying, callbacks, Run(folder, config), job))
     return Run(folder, config, {"format_version": FORMAT_VERSION} | summary)
+
+
+def _train_in_place(model: nn.Module, config: Config, job: Job, callbacks: Sequence[object]) -> Run:
+    """Train the user's module, and leave it with the run's best weights."""
+    config = _as_on_the_main_rank(config, job, weights_digest(model))
+    folder, earlier = resume.folder_of(config).absolute(), HOLDS_WEIGHTS_OF.get(model)
+    if earlier is not None and earlier.folder == folder:  # The run goes on, so its first weights were the model's.
+        config = _as_on_the_main_rank(config, job, earlier.first_weights)
+    elif earlier is not None and earlier.first_weights != config.objects.weights:  # A call may fail before any step.
+        Console(job.is_main).warn(
+            f"this {type(model).__name__} has been trained before, so a new run starts from those weights: "
+            "make a new model to start afresh"
+        )
+    HOLDS_WEIGHTS_OF[model] = Origin(folder, config.objects.weights)
+    finished = train(config, job, callbacks)
+    # Only the main rank is sure to see the folder.
+    best = job.broadcast((folder / "best.safetensors").read_bytes() if job.is_main else b"")
+    model.eval().load_state_dict(safetensors.torch.load(best))
+    return finished
+
+
+def _as_on_the_main_rank(config: Config, job: Job, weights: str | None = None) -> Config:
+    """Give every rank the main rank's digests, since a function may read its rank and a model may be unseeded."""
+    digests, weights = job.all_gather_json([config.objects.digests, weights])[0]
+    objects = config.objects.model_copy(update={"digests": digests, "weights": weights})
+    return config.model_copy(update={"objects": objects})
 
 
 def _checked_callbacks(callbacks: Iterable[object]) -> list[object]:

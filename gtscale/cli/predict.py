@@ -12,7 +12,10 @@ def predict(
         list[str] | None, typer.Argument(help="Changes to its config, such as train.device=cpu.", show_default=False)
     ] = None,
     out: Annotated[
-        Path | None, typer.Option(help="A .csv, .parquet or .xlsx file.", show_default="RUN/predictions.csv")
+        Path | None,
+        typer.Option(
+            help="A .csv, .parquet or .xlsx file.", show_default="RUN/predictions.csv, or RUN/new-predictions.csv"
+        ),
     ] = None,
     new_graph: Annotated[
         bool, typer.Option("--new-graph", help="Predict for the graph that the overrides name, not the training graph.")
@@ -29,7 +32,7 @@ def predict(
     from gtscale.inference import predict
     from gtscale.runtime.job import join
 
-    out = out or run / "predictions.csv"
+    out = out or run / ("new-predictions.csv" if new_graph else "predictions.csv")
     config = predict.load_run(run, out, overrides or (), attention)
     with join(config) as job:
         rows = predict.predict(config, job, run, out, embeddings, attention, labels, new_graph)

@@ -24,6 +24,8 @@ class Objects(Section):
     """The name of the function that `gtscale.fit` was given to make the optimiser."""
     digests: Annotated[dict[str, str], Role.ADJUSTABLE] = Field(default_factory=dict)
     """A hash of each of those objects' code and settings."""
+    weights: Annotated[str | None, Role.INCIDENTAL] = None
+    """A hash of the weights that the model had when it was given."""
 
     _attached: dict[str, Any] = PrivateAttr(default_factory=dict)
 

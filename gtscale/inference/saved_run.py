@@ -67,7 +67,8 @@ class SavedRun:
             raise _GraphChanged(
                 f"The graph {dataset.name} has changed since {self.folder} was trained: its edges, features, ids or "
                 "labels differ. Point the run at the original files (data.KEY=PATH), and leave out any override of "
-                "how they are read. To predict for other nodes and edges, add --new-graph."
+                "how they are read. To predict for other nodes and edges, add --new-graph, or in Python "
+                "new_graph=True."
             )
         return dataset
 

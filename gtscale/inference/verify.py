@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,7 +20,7 @@ from gtscale.models.label_input import made_up_labels
 from gtscale.nn.dropout import make_key, set_step
 from gtscale.parallel.replicas import sync_parameters
 from gtscale.parallel.shard import Shard, as_shard
-from gtscale.parallel.strategies import shard
+from gtscale.parallel.strategies import Request, shard
 from gtscale.pyg.convert import with_pyg_layers
 from gtscale.pyg.user_model import PYG_EXTRA, build_user_model
 from gtscale.runtime.job import Job
@@ -77,8 +76,8 @@ def verify(
         return run_step(replica, sample, part)
 
     def on_rank(strategy: str, device: torch.device, group: dist.ProcessGroup | None) -> Result:
-        options: dict[str, Any] = {"group": group, "device": device, "send_inputs": config.parallel.send_inputs}
-        return train_step(shard(graph, strategy, config.model.heads, partition="locality", **options))
+        request = Request(strategy, config.model.heads, "locality", send_inputs=config.parallel.send_inputs)
+        return train_step(shard(graph, request, group, device))
 
     alone, ranks = train_step(whole), job.world_size if job.world_size > 1 else ranks
     strategies = ["gp-ag", "gp-a2a", "gp-halo"]

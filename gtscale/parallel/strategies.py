@@ -72,17 +72,8 @@ class Request(NamedTuple):
         return self.partition if isinstance(self.partition, str) else torch.as_tensor(self.partition).cpu().numpy()
 
 
-def shard(
-    graph: "Graph | Dataset",
-    strategy: str,
-    heads: int | None = None,
-    *,
-    group: dist.ProcessGroup | None = None,
-    device: torch.device | str | None = None,
-    **options: Any,
-) -> Shard:
-    """Do what `gtscale.shard` does for a named strategy. The `options` are the other fields of a `Request`."""
-    request = Request(strategy, heads, **options)
+def shard(graph: Graph, request: Request, group: dist.ProcessGroup | None, device: torch.device | None = None) -> Shard:
+    """Return this rank's shard under a named strategy. Every rank must call it."""
     return shard_as_requested(graph, request, *agree(graph, request, group, device))
 
 

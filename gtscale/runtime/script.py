@@ -42,6 +42,7 @@ def join_from_script(config: Config) -> Iterator[Job]:
     try:
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=[device] if device.type == "cuda" else []))
+            stack.enter_context(torch.enable_grad())
             stack.enter_context(handle_stop_signals(loop_state, has_watchdog=launched, goes_on=True))
             if launched:
                 stack.enter_context(_watched(loop_state, config.parallel.timeout))
@@ -65,6 +66,13 @@ def _watched(loop_state: LoopState, timeout: float) -> Iterator[None]:
     watchdog = Watchdog(loop_state, timeout, name=f"call-{next(_joins)}")
     watchdog.start()
     try:
+        if dist.is_initialized() and not watchdog.all_arrive():  # Before that, the ranks may still be starting.
+            print(
+                f"rank {torchrun.global_rank()} is waiting for the other ranks, which must all make the same calls of "
+                "gtscale.fit and Run.predict",
+                file=sys.stderr,
+                flush=True,
+            )
         yield
     except BaseException as error:
         watchdog.close_after(error)

@@ -25,6 +25,7 @@ _CONTENTS = {
     "split": "the split",
     "partition": "the partition",
     "objects.digests": "the code or a setting of the model, loss, metric or optimiser",
+    "objects.weights": "the model's state before training",
 }
 
 

@@ -13,7 +13,7 @@ from gtscale.models.edge_features import edge_dim_of
 from gtscale.nn.dropout import set_step
 from gtscale.parallel.replicas import sync_parameters
 from gtscale.parallel.shard import Shard, as_shard
-from gtscale.parallel.strategies import shard
+from gtscale.parallel.strategies import Request, shard
 from gtscale.runtime.job import Job
 from gtscale.train.comparison import Comparison, Result, compare, run_step, without_dropout
 from gtscale.train.console import Console
@@ -82,13 +82,7 @@ def _compare(config: Config, dataset: Dataset, sample: Sample, job: Job, dtype: 
     shares = torch.rand(len(sample.x), generator=torch.Generator().manual_seed(0))
     owners = (shares.pow(1.2) * job.world_size).long().clamp(max=job.world_size - 1)
     head_groups = layout.head_groups if layout.strategy == "gp-2d" else None
-    part = shard(
-        graph,
-        layout.strategy,
-        group=job.collectives.group,
-        partition=owners,
-        device=job.device,
-        head_groups=head_groups,
-    )
+    request = Request(layout.strategy, partition=owners, head_groups=head_groups)
+    part = shard(graph, request, job.collectives.group, job.device)
     found = compare("", step(twin, part), alone)
     return Comparison(*job.all_gather_json(astuple(found))[0])

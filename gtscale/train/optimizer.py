@@ -35,6 +35,8 @@ class Optimizer:
             self.torch = make(list(model.parameters()))
             self._check()
         self._peak_rates = [group.get("lr") for group in self.torch.param_groups]
+        groups = ({**group, "params": len(group["params"])} for group in self.torch.param_groups)
+        self._as_made = type(self.torch).__name__, [{key: str(x) for key, x in group.items()} for group in groups]
 
     def step(self, epoch: int, grad_norm: Tensor) -> None:
         """Update the weights, unless `grad_norm` is not finite. AdamW does not wait for the device to find out."""
@@ -57,7 +59,7 @@ class Optimizer:
             return found
         groups = [{key: group[key] for key in group.keys() - {"params", "lr"}} for group in self.torch.param_groups]
         try:
-            text = json.dumps({"state": plain, "groups": groups}, sort_keys=True)
+            text = json.dumps({"as_made": self._as_made, "state": plain, "groups": groups}, sort_keys=True)
         except TypeError as error:
             raise UserError(
                 f"A checkpoint cannot hold the state of {type(self.torch).__name__} ({error}). Use an optimiser "
@@ -71,10 +73,31 @@ class Optimizer:
         own = self.torch.state_dict()
         if _PLAIN_STATE in tensors:
             plain = json.loads(tensors[_PLAIN_STATE].numpy().tobytes())
+            self._require_same(*plain["as_made"])
             own["param_groups"] = [now | then for now, then in zip(own["param_groups"], plain["groups"], strict=True)]
         names = (self._names[weight] for weight in self._weights())
         states = (strip_prefix(tensors, f"optimizer/{name}/") | plain["state"].get(name, {}) for name in names)
         self.torch.load_state_dict(own | {"state": {place: state for place, state in enumerate(states) if state}})
+
+    def _require_same(self, kind: str, groups: list[dict[str, str]]) -> None:
+        """Refuse to resume with another optimiser than the checkpoint's, whose state and settings would replace it."""
+        own_kind, own_groups = self._as_made
+        if own_kind != kind:
+            changes = [f"it is {own_kind}, not {kind}"]
+        elif len(own_groups) != len(groups):
+            changes = ["its number of parameter groups differs"]
+        else:  # Another version of torch may have added keys.
+            changes = [
+                f"{key} is {now[key]}, not {then[key]}"
+                for now, then in zip(own_groups, groups, strict=True)
+                for key in now
+                if key in then and now[key] != then[key]
+            ]
+        if changes:
+            raise UserError(
+                f"The optimiser is not the one that this run was trained with: {'; '.join(changes)}. "
+                "Give that one again, or set output=FOLDER for a new run."
+            )
 
     def _weights(self) -> list[nn.Parameter]:
         return [weight for group in self.torch.param_groups for weight in group["params"]]

@@ -86,7 +86,7 @@ def advice_on_earlier_run(output: Path, description: Description) -> str | None:
         return None
 
     _, folder, state, changed = max(candidates, key=lambda candidate: candidate[:2])
-    keys = [key for key in changed if key not in {"version", *NOT_IN_FOLDER_NAME}]
+    keys = [key for key in changed if key not in {"version", "objects.digests", *NOT_IN_FOLDER_NAME}]
     if "train.epochs" in changed and state.epoch >= description["train.epochs"]:
         keys.append("train.epochs")
     words = [*(f"{key}={as_override(state.job[key])}" for key in keys), f"output={folder}"]

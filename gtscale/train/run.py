@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,8 +53,7 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
         with job.raising_together():
             folder = stack.enter_context(closing(RunFolder(output, console.warn))) if job.is_main else None
         start = resume.starting_point(config, description, folder, job)
-        if edited := consistency.differences(description, start.state.job).get("objects.digests"):
-            console.warn(f"{edited} as when {output} was trained: set output=FOLDER for a new run")
+        _warn_of_other_objects(description, start.state, output, console)
         starts_anew = job.is_main and has_default_folder and not start.state.epoch
         if starts_anew and (advice := resume.advice_on_earlier_run(output, description)):
             console.info(advice)
@@ -163,6 +163,17 @@ def _print_unused_keys(asked: Config, planned: Config, dataset: Dataset, job: Jo
     reasons = unused_in_training(asked, planned, dataset, job)
     for warning in unused_data_keys(asked.data, dataset) + warnings_about(reasons, set_values(asked)):
         console.warn(warning)
+
+
+def _warn_of_other_objects(description: consistency.Description, state: State, output: Path, console: Console) -> None:
+    changed = consistency.differences(description, state.job) if state.epoch else {}
+    if edited := changed.get("objects.digests"):
+        console.warn(f"{edited} as when {output} was trained: set output=FOLDER for a new run")
+    if "objects.weights" in changed:
+        console.warn(
+            f"{output} began with other weights than this model has, so the model now gets that run's: "
+            "set train.seed or output=FOLDER for a new run"
+        )
 
 
 def _print_resumption(state: State, description: consistency.Description, console: Console) -> None:

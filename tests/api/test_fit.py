@@ -174,20 +174,41 @@ def test_another_object_or_graph_is_another_run(capsys):
     assert len({first, folder(seed=1), folder(gain=2.0), folder(rate=0.2), folder(weight=2.0), *lambdas}) == 7
 
     assert "not the same" not in capsys.readouterr().err
-    folder(f"output={first}", rate=0.3)
+    folder(f"output={first}", weight=3.0)
     assert f"loss, metric or optimiser is not the same as when {first} was trained" in capsys.readouterr().err
     with pytest.raises(UserError, match=r"holds another run: objects\.loss is smoothed, not CrossEntropyLoss"):
         folder(f"output={first}", loss=smoothed)
+    for other, message in [({"rate": 0.3}, r"lr is 0\.3, not 0\.1"), ({"optimizer": lambda x: Counting(x)}, "not SGD")]:
+        with pytest.raises(UserError, match=f"optimiser is not the one .* {message}"):
+            folder(f"output={first}", "train.epochs=2", **other)
     with pytest.warns(UserWarning, match="a setting of this model is not the same"):
         gtscale.load(first, model=Net(gain=2.0))
 
 
-def test_training_a_model_twice_is_pointed_out(capsys):
-    model = Net()
-    for split in (0, 1):
-        assert "trained before" not in capsys.readouterr().err
-        gtscale.fit(QUICK, f"train.seed={split}", data=pyg_graph(), model=model)
+def test_a_module_that_serves_several_runs(capsys):
+    graph, model = pyg_graph(), Net()
+    with pytest.raises(UserError):
+        gtscale.fit(QUICK, "train.metric=rmse", data=graph, model=model)
+    gtscale.fit(QUICK, data=graph, model=model)
+    first = gtscale.fit(QUICK, "train.epochs=6", data=graph, model=model)
+    outputs = model(graph.x, graph.edge_index)
+    assert "weights" not in capsys.readouterr().err
+
+    second = gtscale.fit(QUICK, "train.seed=1", data=graph, model=model)
     assert "this Net has been trained before" in capsys.readouterr().err
+    assert second.model is model and not torch.equal(model(graph.x, graph.edge_index), outputs)
+    assert torch.equal(first.model(graph.x, graph.edge_index), outputs)
+
+    gtscale.fit(QUICK, "train.epochs=6", data=graph, model=Net())
+    assert f"{first.folder} began with other weights than this model has" in capsys.readouterr().err
+
+
+def test_odd_frames_and_a_caller_without_gradients():
+    given = frames()
+    nodes = given["nodes"].assign(churned=given["nodes"].age > 40, remark=[1, "a"] * 40)
+    with torch.no_grad():
+        found = gtscale.fit(TABLES, data=given | {"nodes": nodes}).predict(labels=True)
+    assert found.label.equals(nodes.churned.rename("label")) and found.prediction.dtype == bool
 
 
 @pytest.mark.parametrize("kind", ["class", "lazy", "converted"])
@@ -285,8 +306,9 @@ MISTAKES = [
     ({"data": "edges.csv"}, "The data is of type str"),
     ({"data": {"edge": frames()["edges"]}}, "has the keys 'edge'"),
     ({"data": {"edges": [[0, 1]]}}, "edges are of type list"),
-    ({"data": {"edges": pd.DataFrame({"source": [1, "a"], "target": [2, 3]})}}, "edges cannot be stored.*source"),
-    ({"data": frames()}, "no column 'id'"),
+    ({"data": {"edges": pd.DataFrame([[1, 2]], columns=["a", "a"])}}, "several columns named 'a'"),
+    ({"data": frames()}, r"""^data\["nodes"\].* no column 'id'"""),
+    ({"loss": nn.PReLU()}, "The loss has parameters"),
     ({"model": "Net"}, "The model is of type str"),
     ({"model": Net(out_channels=7)}, r"returns \[nodes, 7\], but this multiclass task needs"),
     ({"metric": "f1"}, r"set train\.metric"),

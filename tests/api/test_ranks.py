@@ -41,9 +41,16 @@ FAILS_ALONE = """
 def loss(outputs, labels):
     return smoothed(outputs, labels) * (1 / (1 - rank))
 try:
-    gtscale.fit(SMALL, data=graph, loss=lambda *arguments: globals()["loss"](*arguments))
+    gtscale.fit(SMALL, data=graph, loss=loss)
 except ZeroDivisionError:
     print("caught on rank", rank)
+"""
+PREDICTS_ALONE = """
+import time, gtscale.runtime.watchdog.watchdog
+gtscale.runtime.watchdog.watchdog._PATIENCE_SECONDS = 0.5
+run = gtscale.fit(SMALL, data=graph)
+time.sleep(3 * rank)
+run.predict()
 """
 
 
@@ -70,3 +77,9 @@ def test_ranks_that_wait_for_one_that_has_raised_end_and_say_why():
     done = launch_forked("script.py", ranks=2)
     assert done.returncode == 1 and "caught on rank 1" in done.stdout
     assert done.stderr.count("raised ZeroDivisionError('division by zero') in epoch 1. The other ranks were") == 1
+
+
+def test_a_rank_that_predicts_without_the_others_says_what_it_waits_for():
+    Path("script.py").write_text(START + PREDICTS_ALONE)
+    done = launch_forked("script.py", ranks=2)
+    assert done.returncode == 0 and done.stderr.count("rank 0 is waiting for the other ranks") == 1, done.stderr

@@ -185,7 +185,7 @@ def test_what_cannot_carry_over_is_refused_by_name(command, train, overrides, na
     write(shuffled(NODES), EDGES)
     ended = command(f"gtscale predict run {NEW}")
     assert ended.status == 0 if name is None else name in ended.err and "cannot carry over" in ended.err
-    assert Path("run/predictions.csv").exists() == (name is None)
+    assert Path("run/new-predictions.csv").exists() == (name is None)
 
 
 def test_the_runs_preprocessing_is_checked_and_can_be_made_again(command, train):

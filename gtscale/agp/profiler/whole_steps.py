@@ -24,7 +24,7 @@ from gtscale.models.graph_model import GraphModel
 from gtscale.nn.dropout import set_step
 from gtscale.parallel.replicas import sync_gradients
 from gtscale.parallel.shard import Shard, as_shard
-from gtscale.parallel.strategies import shard
+from gtscale.parallel.strategies import Request, shard
 
 _NODES, _DEGREE, _FEATURES, _OUTPUTS, _HIDDEN = 512, 8, 32, 8, 64
 _TURNS = 4
@@ -42,7 +42,7 @@ def time_a_call(timer: Timer) -> float:
 def time_whole_steps(timer: Timer) -> Iterator[StrategyTime]:
     """Yield the times of steps that exchange heads, halos or nothing, which take turns on all ranks at once."""
     graph, group = random_graph(_NODES, _DEGREE, timer.device), timer.collectives.group
-    parts = {strategy: shard(graph, strategy, group=group, partition="equal") for strategy in ("gp-a2a", "gp-halo")}
+    parts = {strategy: shard(graph, Request(strategy, partition="equal"), group) for strategy in ("gp-a2a", "gp-halo")}
     steps = {name: training_step(part, _HIDDEN) for name, part in {**parts, "single": as_shard(graph)}.items()}
     for _ in range(_TURNS):
         for strategy, step in steps.items():

@@ -97,13 +97,9 @@ class HeartbeatStore:
 
         return Cause(*json.loads(self._request(vote, timeout)))
 
-    def num_informed(self) -> int:
-        """Return how many ranks know the cause."""
-        return self._request(lambda store: store.add("informed", 0))
-
-    def count_raised(self, more: int = 0) -> int:
-        """Add `more` to the number of a script's ranks that have raised an exception, and return that number."""
-        return self._request(lambda store: store.add("raised", more))
+    def count(self, event: str, more: int = 0) -> int:
+        """Add `more` to the number of ranks that have reported `event`, and return that number."""
+        return self._request(lambda store: store.add(event, more))
 
     def close(self) -> None:
         self._requests.put(None)

@@ -98,6 +98,18 @@ class Watchdog:
         atexit.register(self.close)  # A thread inside torch would abort the interpreter's shutdown.
         self._thread.start()
 
+    def all_arrive(self) -> bool:
+        """Wait a few seconds for every rank to call this, and return whether they have."""
+        deadline = time.monotonic() + 2 * _PATIENCE_SECONDS
+        with suppress(StoreUnreachableError):  # The watching thread explains that.
+            arrived = self._store.count("arrived", 1)
+            while arrived < self._world_size:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(_POLL_SECONDS)
+                arrived = self._store.count("arrived")
+        return True
+
     def close_after(self, error: BaseException) -> None:
         """Stop watching, so that a script can go on after `error`, which it may if every rank raises.
 
@@ -112,11 +124,11 @@ class Watchdog:
         self.close()
 
     def _others_raise_too(self) -> bool:
-        raised, waited = self._store.count_raised(1), 0.0
+        raised, waited = self._store.count("raised", 1), 0.0
         while raised < self._world_size and waited <= _PATIENCE_SECONDS:
             time.sleep(_POLL_SECONDS)
             some_wait = any(beat.waiting for beat in self._store.heartbeats(range(self._world_size)).values())
-            raised, waited = self._store.count_raised(), waited + _POLL_SECONDS if some_wait else 0
+            raised, waited = self._store.count("raised"), waited + _POLL_SECONDS if some_wait else 0
         return raised == self._world_size
 
     def _stop_thread(self) -> None:
@@ -158,7 +170,7 @@ class Watchdog:
         if agreed and torchrun.store_rank() == self._rank:  # The store ends with this process.
             deadline = time.monotonic() + _GRACE_SECONDS
             with suppress(StoreUnreachableError):
-                while self._store.num_informed() < self._world_size and time.monotonic() < deadline:
+                while self._store.count("informed") < self._world_size and time.monotonic() < deadline:
                     time.sleep(0.05)
         os._exit(cause.exit_status)  # A normal exit would wait for the process group.
 
