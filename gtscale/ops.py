@@ -14,6 +14,7 @@ from gtscale.kernels.derivatives import refuse_tangents
 from gtscale.kernels.graph import Graph
 from gtscale.parallel import chunked_attention
 from gtscale.parallel.block import Projection
+from gtscale.parallel.edge_sums import in_degrees, sum_edges  # noqa: F401 (gtscale 0.1.0 has them here)
 from gtscale.parallel.shard import Shard, as_shard
 from gtscale.parallel.sources import at_targets
 from gtscale.parallel.unfused_attention import unfused_attention
