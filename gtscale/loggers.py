@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 __all__ = ["MLflowLogger", "WandbLogger"]
 
 Numbers = dict[str, float]
+_LONGEST_MLFLOW_PARAMETER = 6000
 
 
 class _LoggedRuns(BaseModel):
@@ -116,7 +117,8 @@ class MLflowLogger(_Logger):
         client.update_run(self._id, status="RUNNING")
 
         # A parameter cannot change, so a key that a resumed run has changed becomes a tag.
-        texts, first = {_mlflow_name(key): str(value) for key, value in settings.items()}, logged.data.params
+        texts = {_mlflow_name(key): str(value)[:_LONGEST_MLFLOW_PARAMETER] for key, value in settings.items()}
+        first = logged.data.params
         params = [self._api.entities.Param(key, text) for key, text in texts.items() if key not in first]
         changed = [key for key in first if key in texts and (texts[key] != first[key] or key in logged.data.tags)]
         client.log_batch(self._id, params=params, tags=[self._api.entities.RunTag(key, texts[key]) for key in changed])
@@ -208,12 +210,14 @@ def _settings(config: Config) -> dict[str, Any]:
     from pandas import json_normalize
 
     values = config.model_dump(mode="json", by_alias=True, exclude={"data": {"mirror"}})
-    return json_normalize(values).to_dict("records")[0]
+    # Names from the user's data, such as those of classes, stay inside values, since MLflow takes a key for a path.
+    whole = {"train.class_weight": values["train"].pop("class_weight")}
+    return json_normalize(values, max_level=2).to_dict("records")[0] | whole
 
 
 def _best_scores(summary: dict[str, Any]) -> Numbers:
     scores = {"epoch": summary["best_epoch"], "val": summary["val"], "test": summary["test"]}
-    scores |= {f"{part}_{name}": x for part, named in summary.get("scores", {}).items() for name, x in named.items()}
+    scores |= {f"{part}_{name}": x for part, named in summary["scores"].items() for name, x in named.items()}
     return {f"best/{name}": score for name, score in _numbers(scores).items()}
 
 

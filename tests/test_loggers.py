@@ -101,6 +101,22 @@ def test_a_run_that_loses_its_mlflow_run_goes_on_and_later_gets_another(store):
     assert curve(store, logged, "loss") == own_curve("loss")
 
 
+@pytest.mark.slow
+def test_mlflow_takes_any_class_name_and_a_long_list_of_columns(store):
+    from pandas import DataFrame
+
+    classes, columns = ["<=5", ">=5", "a//b"], [f"{'column' * 10}_{number}" for number in range(100)]
+    nodes = DataFrame({"id": range(30), "label": classes * 10} | dict.fromkeys(columns, range(30)))
+    data = {"nodes": nodes, "edges": DataFrame({"source": range(29), "target": range(1, 30)})}
+    weights = dict(zip(classes, (1.0, 2.0, 3.0), strict=True))
+    job = {"data": {"nodes": {"id": "id", "label": "label", "features": columns}}, "train": {"class_weight": weights}}
+    for epochs in (1, 2):
+        gtscale.fit(job, *QUICK.split(), f"train.epochs={epochs}", data=data, callbacks=[MLflowLogger()])
+    [logged] = logged_runs(store)
+    assert logged.data.params["train.class_weight"] == str(weights)
+    assert [key for key in logged.data.tags if not key.startswith("mlflow.")] == ["train.epochs"]
+
+
 def test_a_store_that_cannot_be_written_stops_the_job_with_a_message(command, store, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", Path("cpu.json/store").absolute().as_uri())
     ended = command(f"gtscale train {JOB} train.mlflow=true")
