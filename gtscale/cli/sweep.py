@@ -70,12 +70,12 @@ def _train(grid: "Grid", points: "list[Point]", command: list[str]) -> None:
     from gtscale.sweep.grid import overrides, varied
     from gtscale.sweep.results import read_outcome
 
-    finished = sum(runner.is_finished(point.folder) for point in points)
+    finished = sum(read_outcome(point).status == "finished" for point in points)
     typer.echo(plural(len(points), "run") + (f", {finished:,} already finished" if finished else ""))
     shown: set[str] = set()
     for number, point in enumerate(points, 1):
-        with runner.claim(point.folder) as is_ours:
-            if not is_ours:
+        with runner.claim(point.folder) as is_free:
+            if not is_free or not read_outcome(point).needs_training:
                 continue
             name = [f"run {number}/{len(points)}", *overrides(point.values, varied(grid))]
             typer.echo(f"{' '.join(name)} | {point.folder / runner.LOG}")
@@ -88,21 +88,27 @@ def _train(grid: "Grid", points: "list[Point]", command: list[str]) -> None:
             scores = f"{summary.metric} val {spread([summary.val])}, test {spread([summary.test])}"
             typer.echo(f"  best epoch {summary.best_epoch}: {scores}")
         else:
-            typer.echo(f"  failed: {outcome.failure}", err=True)
+            typer.echo(f"  failed: {outcome.error}", err=True)
 
 
 def _show_results(grid: "Grid", points: "list[Point]", out: Path) -> int:
-    """Write and print the results so far, and return the number of runs that have failed."""
+    """Write and print the results so far, and return the number of runs that have failed or been changed."""
     from gtscale.sweep import tables
 
     settings = tables.write_results(grid, points, out)
     typer.echo(f"\n{tables.as_text(settings)}\n")
     if any(setting.is_selected for setting in settings):
         typer.echo("* has the best mean validation score")
+    else:
+        typer.echo("no setting is selected, since none has a validation score for each of its runs")
     typer.echo(f"wrote {out / tables.CSV} and {out / tables.LATEX}")
-    statuses = [outcome.status for setting in settings for outcome in setting.outcomes]
+    outcomes = [outcome for setting in settings for outcome in setting.outcomes]
+    statuses = [outcome.status for outcome in outcomes]
+    for outcome in outcomes:
+        if outcome.status == "changed":
+            typer.echo(f"left out {outcome.point.folder}: {outcome.error}. Move it away to train it anew.", err=True)
     if failed := statuses.count("failed"):
         typer.echo(f"failed: {failed} of {len(points)}. {tables.CSV} says why; the same command tries again.", err=True)
     if unfinished := statuses.count("unfinished"):
         typer.echo(f"unfinished, or training in another sweep: {unfinished} of {len(points)}", err=True)
-    return failed
+    return failed + statuses.count("changed")

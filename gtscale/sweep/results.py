@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Literal
 
-from gtscale.config import Config
+from gtscale.config import Config, load_config
 from gtscale.config.roles import Role, keys_with
 from gtscale.errors import UserError
 from gtscale.runs.records import Summary, read_summary
 from gtscale.sweep.grid import Grid, Point, varied
-from gtscale.sweep.runner import FAILURE, is_finished
+from gtscale.sweep.runner import CONFIG, FAILURE, is_finished
 
 
 @dataclass(frozen=True)
@@ -18,12 +19,13 @@ class Outcome:
     """How far the run of one point has come."""
 
     point: Point
+    status: Literal["finished", "failed", "unfinished", "changed"]
     summary: Summary | None = None
-    failure: str | None = None
+    error: str = ""
 
     @property
-    def status(self) -> str:
-        return "finished" if self.summary else "failed" if self.failure else "unfinished"
+    def needs_training(self) -> bool:
+        return self.status in ("failed", "unfinished")
 
 
 @dataclass
@@ -46,19 +48,30 @@ class Setting:
 
 
 def read_outcome(point: Point) -> Outcome:
-    if is_finished(point.folder):
-        try:
-            return Outcome(point, summary=read_summary(point.folder / "summary.json", Summary))
-        except UserError as error:
-            return Outcome(point, failure=f"unreadable: {error}")
     try:
-        return Outcome(point, failure=(point.folder / FAILURE).read_text("utf-8"))
+        if change := _change_of_length(point):
+            return Outcome(point, "changed", error=change)
+        if is_finished(point.folder):
+            return Outcome(point, "finished", read_summary(point.folder / "summary.json", Summary))
+        return Outcome(point, "failed", error=(point.folder / FAILURE).read_text("utf-8"))
     except FileNotFoundError:
-        return Outcome(point)
+        return Outcome(point, "unfinished")
+    except UserError as error:  # Training again restores both the config and the summary.
+        return Outcome(point, "failed", error=f"unreadable: {error}")
+
+
+def _change_of_length(point: Point) -> str | None:
+    """Say so if the run has been continued outside the sweep, after which its scores are those of another job."""
+    if (path := point.folder / CONFIG).exists():
+        trained = load_config(path).train
+        for key in ("epochs", "patience"):
+            if (value := getattr(trained, key)) != getattr(point.config.train, key):
+                return f"it was continued outside the sweep, with train.{key}={'null' if value is None else value}"
+    return None
 
 
 def compare(grid: Grid, outcomes: Sequence[Outcome]) -> list[Setting]:
-    """Group the repeats, and select the best of the settings that share a metric and validation sets."""
+    """Group the repeats, and select the best of the settings that measure the same thing on the same nodes."""
     keys = [key for key in varied(grid) if key not in keys_with(Config, Role.REPEAT)]
     repeats = defaultdict(list)
     for outcome in outcomes:
@@ -68,8 +81,8 @@ def compare(grid: Grid, outcomes: Sequence[Outcome]) -> list[Setting]:
     rivals = defaultdict(list)
     for setting in settings:
         if (merit := setting.merit) is not None:
-            validation_sets = frozenset(outcome.point.validation_set for outcome in setting.outcomes)
-            rivals[setting.summaries[0].metric, validation_sets].append((merit, setting))
+            run, validation_sets = setting.summaries[0], frozenset(x.point.validation_set for x in setting.outcomes)
+            rivals[run.metric, run.positive_class, validation_sets].append((merit, setting))
     for merits in rivals.values():
         _, best = max(merits, key=lambda pair: pair[0])
         best.is_selected = True

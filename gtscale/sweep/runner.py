@@ -13,11 +13,11 @@ from typing import BinaryIO
 
 from gtscale.config import dump_config
 from gtscale.errors import explain_os_errors
-from gtscale.files import locked
+from gtscale.files import atomic_write, locked
 from gtscale.runtime.signals import STOP_SIGNALS, Stopped
 from gtscale.sweep.grid import Point
 
-LOG, FAILURE = "output.log", "failure.txt"
+CONFIG, LOG, FAILURE = "config.yaml", "output.log", "failure.txt"
 _PR_SET_PDEATHSIG = 1
 
 
@@ -40,7 +40,7 @@ def is_finished(folder: Path) -> bool:
 
 @contextmanager
 def claim(folder: Path) -> Iterator[bool]:
-    """Yield whether the run is this sweep's to train: it is not finished, and no other sweep is training it."""
+    """Keep other sweeps out of a run's folder during the block. Yield false if one of them is there already."""
     with ExitStack() as held:
         with explain_os_errors("write", "Choose another --out FOLDER."):
             folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ def claim(folder: Path) -> Iterator[bool]:
                 is_free = True
             except BlockingIOError:
                 is_free = False
-        yield is_free and not is_finished(folder)
+        yield is_free
 
 
 def train(point: Point, launcher: Sequence[str]) -> list[str]:
@@ -61,10 +61,11 @@ def train(point: Point, launcher: Sequence[str]) -> list[str]:
     with explain_os_errors("write", "Correct that, and give the same command again.", folder):
         (folder / FAILURE).unlink(missing_ok=True)
         # The run reads this copy, so an edit to the user's file cannot reach a sweep that is under way.
-        (folder / "config.yaml").write_text(dump_config(point.config), "utf-8")
+        with atomic_write(folder / CONFIG) as partial:
+            partial.write_text(dump_config(point.config), "utf-8")
         with (folder / LOG).open("a+b") as log:
             start = log.tell()
-            status = _call([*launcher, str(folder.absolute() / "config.yaml")], log)
+            status = _call([*launcher, str(folder.absolute() / CONFIG)], log)
             log.seek(start)
             output = log.read().decode(errors="replace")
         if not is_finished(folder):

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import shutil
 import signal
 import time
 from pathlib import Path
@@ -85,6 +86,40 @@ def test_selection_ignores_test_scores_incomplete_settings_and_other_graphs(comm
     ended = command(f"{line} --launcher false")
     assert [row[:2] for row in starred(ended.out)] == [["2", "2"], ["3", "1"]]
     assert "1 of 2" in ended.out and ended.status == 1
+
+
+def test_scores_of_different_positive_classes_do_not_compete(command):
+    line = f"{SWEEP} train.epochs=1 data.task=binary data.synthetic.classes=2 train.metric=f1 train.positive_class=0,1"
+    assert [row[0] for row in starred(trained_here(command, line).out)] == ["0", "1"]
+
+
+def test_a_mean_says_if_some_repeats_have_no_score(command):
+    trained_here(command, line := f"{SWEEP} train.epochs=1 train.seed=0,1")
+    for row, fields in zip(rows(), [{"val": None}, {"val": 0.25, "warnings": ["one", "two"]}], strict=True):
+        path = Path("out", row["folder"], "summary.json")
+        path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+    ended = command(line)
+    assert "0.2500 (1 of 2)" in ended.out and "no setting is selected" in ended.out
+    assert rows()[1]["warnings"] == "one; two"
+
+
+@pytest.mark.parametrize("change", ["train.epochs=41", "train.patience=null"])
+def test_a_run_that_was_continued_by_hand_is_left_out_and_left_alone(command, change):
+    trained_here(command, line := f"{SWEEP} train.epochs=40 train.patience=1 train.eval_every=1 train.lr=1e-9")
+    config = Path("out", rows()[0]["folder"], "config.yaml")
+    more = "train.patience=50" if "epochs" in change else ""
+    assert command(f"gtscale train {config} {more} {change}").status == 0
+    before, ended = config.read_text(), command(f"{line} --launcher false")
+    assert ended.status == 1 and f"continued outside the sweep, with {change}" in ended.err
+    assert [(row["status"], row["val"]) for row in rows()] == [("changed", "")] and config.read_text() == before
+
+
+def test_the_same_command_restores_a_damaged_summary(command):
+    trained_here(command, line := f"{SWEEP} train.epochs=1")
+    before = rows()
+    Path("out", before[0]["folder"], "summary.json").write_text("{")
+    assert "run 1/1" in command(f"{line} --launcher false").out and "is damaged" in rows()[0]["error"]
+    assert trained_here(command, line).status == 0 and rows() == before
 
 
 def test_a_wider_grid_trains_only_its_new_runs(command):
@@ -172,10 +207,10 @@ def test_a_run_that_another_sweep_holds_is_left_to_it(command):
 
 
 def test_values_stay_text_in_a_spreadsheet_and_in_latex(command):
-    command(rf"{SWEEP} model.class=a:B model.args.x_y=[1],=1+1,-2,*50%_a&\b --launcher false")
-    assert [row["model.args.x_y"] for row in rows()] == ["[1]", "'=1+1'", "-2", r"*50%_a&\b"]
+    command(rf"{SWEEP} model.class=a:B model.args.x_y=[1],=1+1,-2,*50%_a&\b,'a---b' --launcher false")
+    assert [row["model.args.x_y"] for row in rows()] == ["[1]", "'=1+1'", "-2", r"*50%_a&\b", "'a---b'"]
     latex = Path("out/results.tex").read_text()
-    assert all(text in latex for text in (r"x\_y &", "\n{[}1] &", r"{*}50\%\_a\&\textbackslash{}b &"))
+    assert all(text in latex for text in (r"x\_y &", "\n{[}1] &", r"{*}50\%\_a\&\textbackslash{}b &", "a-{}-{}-b"))
 
 
 def test_a_file_of_the_users_is_never_replaced(command):
@@ -184,6 +219,12 @@ def test_a_file_of_the_users_is_never_replaced(command):
     assert "which no sweep wrote" in command(SWEEP).err
     assert "which is an input" in command("gtscale sweep data.edges=out/results.csv --out out").err
     assert Path("out/results.csv").read_text() == edges
+
+
+def test_a_sweep_starts_afresh_once_its_runs_are_removed(command):
+    command(f"{SWEEP} --launcher false")
+    shutil.rmtree(Path("out", rows()[0]["folder"]))
+    assert "run 1/1" in command(f"{SWEEP} --launcher false").out
 
 
 def test_a_missing_launcher_or_an_unwritable_folder_is_one_message(command):
