@@ -111,7 +111,7 @@ def _mean(scores: list[float | None]) -> str:
 
 
 def _record(outcome: Outcome) -> dict[str, Any]:
-    record = {key: _inert(value) for key, value in outcome.point.values.items()}
+    record: dict[str, Any] = {key: _inert(value) for key, value in outcome.point.values.items()}
     if summary := outcome.summary:
         record |= summary.model_dump(include=set(_SUMMARY_COLUMNS.split())) | {"warnings": "; ".join(summary.warnings)}
         for part, scores in summary.scores.items():
