@@ -37,7 +37,7 @@ def test_ranks_train_as_one_with_edge_features_and_every_dropout(strategy, job, 
     config = small(*options, f"parallel.strategy={strategy}")
     dataset, model = data.load(config.data), build(config)
     assert model.attend.edge_dim == 2
-    monkeypatch.setattr(trainer, "build_model", lambda *_: copy.deepcopy(model))  # Threads share a generator.
+    monkeypatch.setattr(trainer, "build_model", lambda *_, **__: copy.deepcopy(model))  # Threads share a generator.
 
     def losses(job):
         own = Trainer(config, dataset, job)
