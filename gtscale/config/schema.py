@@ -18,16 +18,14 @@ from gtscale.config.fields import Count, Location, Section
 from gtscale.config.objects import Objects
 from gtscale.config.roles import Role
 from gtscale.registry.layers import LAYERS
-from gtscale.registry.metrics import METRICS
+from gtscale.registry.metrics import METRICS, find_metric
 
 if TYPE_CHECKING:
     LayerName = str
-    MetricName = str
 else:
     LayerName = Literal[tuple(LAYERS)]
-    MetricName = Literal[("auto", *METRICS)]
 
-MAX_LAYERS, MAX_HIDDEN = 2**12, 2**16
+MAX_LAYERS, MAX_HIDDEN, MAX_NEGATIVES = 2**12, 2**16, 2**16
 
 ClassWeight = Literal["balanced"] | tuple[NonNegativeFloat, ...] | dict[str, NonNegativeFloat]
 Threshold = Annotated[float, Field(gt=0, lt=1)] | Literal["f1", "macro_f1", "accuracy", "balanced_accuracy"]
@@ -43,6 +41,12 @@ def _expecting(forms: str) -> WrapValidator:
             raise ValueError(f"{value!r} is not valid; give {forms}") from None
 
     return WrapValidator(validate)
+
+
+def _known_metric(name: str) -> str:
+    if name != "auto" and find_metric(name) is None:
+        raise ValueError(f"{name!r} is not a metric; give auto, {', '.join(METRICS)}, or hits@K as in hits@20")
+    return name
 
 
 class ModelConfig(Section):
@@ -91,6 +95,11 @@ class ModelConfig(Section):
     def has_heads(self) -> bool:
         """Whether the built-in model divides its width among `heads`."""
         return LAYERS[self.conv].attention == "multi-head" or self.global_attention != "none"
+
+    @property
+    def built_in_options(self) -> dict[str, Any]:
+        """The keys that the built-in model takes as arguments."""
+        return self.model_dump(exclude={"class_", "args", "check", "decoder", "link_width"})
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -146,9 +155,10 @@ class TrainConfig(Section):
     """Whether to log to Weights & Biases too. It needs the `wandb` extra."""
     trace: Annotated[bool, Role.INCIDENTAL] = False
     """Whether each rank writes a torch.profiler trace of three epochs to `RUN/trace`."""
-    metric: MetricName = "auto"
-    """The validation score that chooses the best epoch. `auto` is accuracy for several classes, ROC-AUC for binary
-    and multilabel tasks, and RMSE for a regression."""
+    metric: Annotated[str, AfterValidator(_known_metric)] = "auto"
+    """The validation score that chooses the best epoch, such as `macro_f1` or `hits@20`; see [Metrics](metrics.md).
+    `auto` is accuracy for several classes, ROC-AUC for binary and multilabel tasks, RMSE for a regression, and MRR for
+    links."""
     class_weight: Annotated[
         ClassWeight | None, _expecting("balanced, or weights of at least 0 as in [1, 5] or {yes: 5}")
     ] = None
@@ -164,6 +174,12 @@ class TrainConfig(Section):
     the second in sorted order, such as `1` or `yes`."""
     init_from: Annotated[Location | None, Role.HOST_PATH, Role.ADJUSTABLE] = None
     """The folder of a run whose best weights this one starts from. A run that resumes does not read it."""
+    link_share: float = Field(default=0.25, gt=0, le=1)
+    """The share of the training links that each step scores, and passes no messages over."""
+    negatives: Count = Field(default=1, ge=1, le=MAX_NEGATIVES)
+    """The number of negatives that a step draws for each link that it scores."""
+    eval_negatives: Count = Field(default=100, ge=1, le=MAX_NEGATIVES)
+    """The number of negatives that each validation and test link is ranked against, unless the data has its own."""
 
 
 class ParallelConfig(Section):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from gtscale.registry.entry import Entry
 
-LabelKind = Literal["multiclass", "binary", "multilabel", "regression"]
+LabelKind = Literal["multiclass", "binary", "multilabel", "regression", "link"]
 
 
 @dataclass(frozen=True)
@@ -14,7 +14,7 @@ class TaskEntry(Entry):
 
     Attributes:
         path: Its subclass of `gtscale.train.tasks.Task`, as `module:Class`.
-        labels: How the store reads and encodes the labels for it.
+        labels: How the store reads and encodes the labels for it. With "link", it holds out links in their place.
     """
 
     labels: LabelKind
@@ -26,4 +26,8 @@ TASKS = {
     "binary": TaskEntry("gtscale.train.tasks.classification:Binary", "binary"),
     "multilabel": TaskEntry("gtscale.train.tasks.classification:Multilabel", "multilabel"),
     "regression": TaskEntry("gtscale.train.tasks.regression:Regression", "regression"),
+    "link": TaskEntry("gtscale.train.tasks.link.task:Link", "link"),
 }
+
+# The link task holds `[pairs, width]` tensors for at most this many pairs at a time. The planner reads it too.
+LINK_CHUNK_PAIRS = 2**13

@@ -105,6 +105,11 @@ class Task(ABC):
         """Return the number of outputs that the model gives for each node."""
         return dataset.num_outputs
 
+    @classmethod
+    def output_width(cls, config: Config, dataset: Dataset) -> int:
+        """Return `head_width`. A task overrides this instead if the config decides the width."""
+        return cls.head_width(dataset)
+
     def predictions(self, outputs: Tensor) -> Tensor:
         """Return what `compute_metric` needs of each row. Every rank receives all of it, so keep it narrow."""
         return self.scores(outputs)
