@@ -84,6 +84,11 @@ class ModelConfig(Section):
     """The share of the training labels that each step gives to the model as input, and leaves out of the loss."""
     node_embedding: Count = Field(default=0, ge=0, le=MAX_HIDDEN)
     """The width of a learned vector for each node. Every rank holds all of them."""
+    decoder: Literal["mlp", "dot"] = "mlp"
+    """How a link job scores a pair of nodes from their embeddings: with a small MLP, or by their dot product."""
+    link_width: Count = Field(default=64, ge=1, le=MAX_HIDDEN)
+    """The width of the embedding that a link job's model gives each node, which is its `out_channels`, and of the MLP
+    decoder."""
     class_: str | None = Field(default=None, alias="class", pattern=r"^[\w.]+:[\w.]+$")
     """Your own model, as `package.module:Class`. It takes the place of the built-in one."""
     args: dict[str, Any] = Field(default_factory=dict)
