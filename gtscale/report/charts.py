@@ -4,15 +4,16 @@ import io
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import NamedTuple, cast
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
+from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator, NullFormatter
 
-from gtscale.runs.diagnostics import PrecisionRecall, Residuals
+from gtscale.runs.diagnostics import PrecisionRecall, Ranking, Residuals
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#555555", "#b8a800")
@@ -75,6 +76,29 @@ def precision_recall(curve: PrecisionRecall, chosen: tuple[float | None, ...] | 
         if chosen is not None:
             axes.plot(*np.array(chosen), "o", color=colour(5), clip_on=False)
         axes.set(xlim=(0, 1), ylim=(0, 1.03))
+        return _svg(axes)
+
+
+def hits(ranking: Ranking) -> str:
+    """Draw Hits@K over K, with what random scores give."""
+    with _axes("K", "share of links", _TALL) as axes:
+        cutoffs = np.array(ranking.cutoffs)
+        axes.plot(cutoffs, ranking.hits, "-" if cutoffs[1:].size else "o", color=colour(0), linewidth=1.3)
+        axes.plot(cutoffs, cutoffs / (ranking.negatives + 1), color=_GREY, linestyle="--", linewidth=1)
+        axes.set(xscale="log", ylim=(0, 1.03))
+        axes.xaxis.set_major_formatter("{x:,.0f}")
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        return _svg(axes)
+
+
+def ranks(ranking: Ranking) -> str:
+    """Draw the share of the links that come first, and of those in each further range of ranks."""
+    at_most = dict(zip(ranking.cutoffs, ranking.hits, strict=True)) | {ranking.negatives + 1: 1.0}
+    ends = [*(cutoff for cutoff in ranking.cutoffs if str(cutoff).rstrip("0") == "1"), ranking.negatives + 1]
+    names = ["1", *(f"{low + 1:,}–\n{high:,}" if high > low + 1 else f"{high:,}" for low, high in pairwise(ends))]
+    with _axes("rank", "share of links", _TALL) as axes:
+        axes.bar(names, np.diff([0, *(at_most[end] for end in ends)]), color=colour(0), zorder=2)
+        axes.grid(axis="x", visible=False)
         return _svg(axes)
 
 

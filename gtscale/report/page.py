@@ -63,6 +63,12 @@ def _errors(run: Run) -> list[Panel]:
         svg = charts.precision_recall(curve, chosen, positive.nodes / found.nodes)
         note = "Each threshold gives one point, and the dot is the run's. The dashed line is guessing at random."
         return [Panel("Precision and recall", svg, note=note)]
+    if ranking := found.ranking:
+        links = f"{found.nodes:,} {quality.split_name(found.split)} links"
+        return [
+            Panel("Hits@K", charts.hits(ranking), note=f"The share of the {links} in the top K. The dashed line is chance."),
+            Panel("Ranks", charts.ranks(ranking), note=f"Where each link stands among {quality.negatives_text(ranking)}."),
+        ]
     if residuals := found.residuals:
         nodes = f"{sum(residuals.counts):,} {quality.split_name(found.split)} nodes"
         sample = nodes if len(residuals.labels) == sum(residuals.counts) else f"{len(residuals.labels)} of the {nodes}"

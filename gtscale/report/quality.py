@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from gtscale.registry.metrics import METRICS
+from gtscale.registry.metrics import find_metric
 from gtscale.report.results import Run
-from gtscale.runs.diagnostics import Confusion, Row
+from gtscale.runs.diagnostics import Confusion, Ranking, Row
 from gtscale.runs.records import Summary
 
 _MOST_ROWS = 20  # of a table of classes or targets
@@ -16,7 +16,7 @@ class Cell(NamedTuple):
 
 
 def title(metric: str) -> str:
-    return METRICS[metric].title if metric in METRICS else metric
+    return entry.title if (entry := find_metric(metric)) else metric
 
 
 def score_text(value: float | None) -> str:
@@ -28,8 +28,17 @@ def score_text(value: float | None) -> str:
     return f"{value:.3g}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
 
 
+def is_of_links(summary: Summary) -> bool:
+    return "mrr" in summary.scores.get("test", {})
+
+
 def baseline_name(summary: Summary) -> str:
     return "mean" if "r2" in summary.baseline.get("test", {}) else "majority"
+
+
+def negatives_text(ranking: Ranking) -> str:
+    count = f"{ranking.negatives:,} {'negative' if ranking.negatives == 1 else 'negatives'}"
+    return f"the same {count}" if ranking.shared else f"{count} of its own"
 
 
 def scored_split(summary: Summary) -> str:
@@ -54,11 +63,15 @@ def verdict(run: Run) -> str:
     scores = summary.scores.get(split, {summary.metric: getattr(summary, split)})
     baseline = {metric: value for metric, value in summary.baseline.get(split, {}).items() if value is not None}
     metric = next(iter(baseline)) if baseline and summary.metric not in baseline else summary.metric
-    if scores[metric] is None:
+    if scores.get(metric) is None:
         return "The run has no validation or test score."
-    text = f"{title(metric)} on the {split_name(split)} nodes is {score_text(scores[metric])}"
-    if baseline:
-        text += f", against {score_text(baseline[metric])} for always predicting the {baseline_name(summary)}"
+    cases = "links" if is_of_links(summary) else "nodes"
+    text = f"{title(metric)} on the {split_name(split)} {cases} is {score_text(scores[metric])}"
+    if baseline.get(metric) is not None:
+        guess = "random scores" if is_of_links(summary) else f"always predicting the {baseline_name(summary)}"
+        text += f", against {score_text(baseline[metric])} for {guess}"
+    if run.diagnostics and (ranking := run.diagnostics.ranking):
+        text += f". Each link is ranked against {negatives_text(ranking)}, and {ranking.hits[0]:.0%} come first"
     if summary.positive_class is not None and scores.get("recall") is not None:
         text += f". The model finds {scores['recall']:.0%} of the class {summary.positive_class!r}"
         text += f", with a precision of {scores['precision']:.0%}" if scores["recall"] else ""

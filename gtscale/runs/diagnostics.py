@@ -39,17 +39,27 @@ class Residuals(BaseModel):
     counts: list[int]
 
 
+class Ranking(BaseModel):
+    """Hits@K of a link job at some values of K, from 1 to the number of negatives."""
+
+    negatives: int  # that each link is ranked against
+    shared: bool  # whether they are the same for all links
+    cutoffs: list[int]
+    hits: list[float]
+
+
 class Diagnostics(BaseModel):
     """diagnostics.json. It holds the parts that suit the task."""
 
     format_version: int = FORMAT_VERSION
     split: str
-    nodes: int
+    nodes: int  # or the links of a link job
     classes: list[Row] = []
     targets: list[Row] = []
     confusion: Confusion | None = None
     precision_recall: PrecisionRecall | None = None
     residuals: Residuals | None = None
+    ranking: Ranking | None = None
 
     def encode(self) -> bytes:
         return f"{strict_json(self.model_dump())}\n".encode()

@@ -101,7 +101,7 @@ class Summary(BaseModel, extra="allow"):  # A later release may add fields, whic
     race: RaceResult | None = None
     # Runs of earlier releases lack the rest.
     scores: Scores = {}  # every metric that suits the task, at the best epoch
-    baseline: Scores = {}  # those of always predicting the split's majority, or its mean
+    baseline: Scores = {}  # those of always predicting the split's majority or its mean, or of random scores for links
     positive_class: str | None = None
     threshold: float | None = None
     warnings: list[str] = []  # about a model that is no better than the baseline

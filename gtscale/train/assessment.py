@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from gtscale.data.messages import setting
-from gtscale.registry.metrics import METRICS
+from gtscale.registry.metrics import find_metric
 from gtscale.runs.checkpoint import Best
 from gtscale.runs.diagnostics import Diagnostics
 from gtscale.runs.records import Scores
@@ -40,7 +40,8 @@ def assess(trainer: Trainer, best: Best) -> Assessment:
         baseline[split] = _measured(task, card and card.baseline())
         if card is not None:
             diagnostics = card.diagnostics(split)
-            warnings += _warnings(task, card, f"{diagnostics.nodes:,} {split} nodes", scores[split], baseline[split])
+            cases = f"{diagnostics.nodes:,} {split} {'links' if diagnostics.ranking else 'nodes'}"
+            warnings += _warnings(task, card, cases, scores[split], baseline[split])
     positive_class, threshold = (task.positive_class, task.threshold) if isinstance(task, Binary) else (None, None)
     return Assessment(scores, baseline, positive_class, threshold, warnings[:1], diagnostics)
 
@@ -53,9 +54,9 @@ def _scorecards(trainer: Trainer) -> dict[str, Scorecard]:
     trainer.model.eval()
     outputs = trainer.outputs(trainer.data.part)
     return {
-        split: task.scorecard(*targets.gather(task.predictions, outputs, trainer.job))
-        for split, targets in trainer.data.splits.items()
-        if split != "train" and any(targets.counts)
+        split: task.assess(outputs, trainer.split(split), trainer.job)
+        for split in ("val", "test")
+        if any(trainer.data.splits[split].counts)
     }
 
 
@@ -74,14 +75,23 @@ def _warnings(
         judged.append("balanced_accuracy" if _favours_rare_classes(task) else "accuracy")
     for metric in judged:
         own, other = scores[metric], baseline[metric]
-        if own is None or other is None or (own > other if METRICS[metric].higher_is_better else own < other):
+        if own is None or other is None or (own > other if _is_better_higher(metric) else own < other):
             continue
+        if task.dataset.task == "link":
+            return [
+                f"the model does no better than chance on the {nodes}: its {metric} is {own:.4f}, and random scores "
+                f"give {other:.4f}. {_advice(task)}"
+            ]
         constant = "the mean" if task.dataset.task == "regression" else "the majority"
         return [
             f"the model does no better than {constant} on the {nodes}: its {metric} is {own:.4f}, and always "
             f"predicting {constant} gives {other:.4f}. {_advice(task)}"
         ]
     return []
+
+
+def _is_better_higher(metric: str) -> bool:
+    return (entry := find_metric(metric)) is None or entry.higher_is_better
 
 
 def _favours_rare_classes(task: Task) -> bool:
@@ -93,7 +103,7 @@ def _favours_rare_classes(task: Task) -> bool:
 def _advice(task: Task) -> str:
     general = "for longer, try another train.lr, or give more informative features"
     dataset = task.dataset
-    if dataset.task == "regression" or _favours_rare_classes(task):
+    if dataset.task in ("regression", "link") or _favours_rare_classes(task):
         return f"Train {general}"
     keys = "train.class_weight=balanced"
     if isinstance(task, Binary) and dataset.classes:

@@ -86,6 +86,8 @@ class LaunchMonitor:
             return "a model of your own may run Python that a replay would skip"
         if trainer.task.user_loss is not None:
             return "a loss of your own may run Python that a replay would skip"
+        if trainer.task.draws_targets:
+            return "each step draws other targets, whose number varies"
         if epochs_left < MIN_EPOCHS_LEFT:
             return f"fewer than {MIN_EPOCHS_LEFT} epochs are left"
         if trainer.config.train.trace:

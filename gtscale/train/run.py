@@ -31,6 +31,7 @@ from gtscale.train.planning import Planned, check_activations, memory_advice, pl
 from gtscale.train.preprocessing import preprocessing_of
 from gtscale.train.race_rules import open_race
 from gtscale.train.tasks import make_task
+from gtscale.train.tasks.base import task_class
 from gtscale.train.trainer import Trainer, checked_model_sizes, layers_in_chunks
 from gtscale.train.unused_keys import unused_in_training
 
@@ -40,8 +41,7 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
     import_model(config)  # Like torch, the libraries that it imports belong to the baseline of memory.
     memory = PeakMemory(job.device)
     dataset = resume.load_graph(config, job)
-    if not dataset.train.any():
-        raise UserError(f"{dataset.name} has no labelled training node. Give labels, or data.labels=random for timing.")
+    task_class(config, dataset).require_examples(dataset)
     has_default_folder = config.output is None
     output = config.output or default_folder(config, dataset.name)
     config = config.model_copy(update={"output": output})

@@ -29,7 +29,7 @@ from gtscale.train.batches import Batch
 from gtscale.train.cuda_graph import CapturedGradients
 from gtscale.train.optimizer import Optimizer
 from gtscale.train.rank_data import RankData, load_rank_data
-from gtscale.train.tasks.base import task_class
+from gtscale.train.tasks.base import Targets, task_class
 from gtscale.train.tasks.factory import make_task
 
 
@@ -59,12 +59,14 @@ class Trainer:
         self.config, self.dataset, self.job = config, dataset, job
         self.task = make_task(config, dataset, job.device, config.objects.get("loss"), config.objects.get("metric"))
         self.model = build_model(config, dataset, shares_weights=True).to(job.device)
+        self.task.add_head(self.model)
         self.data = load_rank_data(config, self.task, job, partition)
         self.batch: Batch | None = None
         sync_parameters(self.model, self.data.part)
         self._devices_differ = len(set(job.all_gather(job.device.type == "cpu")[0])) > 1
         self.optimizer = Optimizer(config, self.model)
-        self._edge_key, self._label_key = (torch.zeros((), dtype=torch.int64, device=job.device) for _ in range(2))
+        keys = (torch.zeros((), dtype=torch.int64, device=job.device) for _ in range(3))
+        self._edge_key, self._label_key, self._target_key = keys
         self._captured: CapturedGradients | None = None
 
     def step(self, epoch: int) -> Step:
@@ -130,13 +132,17 @@ class Trainer:
         """Return the task's metric on the whole graph's "val" and "test" splits, or raise `NotFinite`."""
         self.model.eval()
         outputs = self.outputs(self.data.part)
-        self.task.calibrate(outputs, self.data.splits["val"], self.job)
-        scores = {name: self.task.evaluate(outputs, self.data.splits[name], self.job) for name in ("val", "test")}
+        self.task.calibrate(outputs, self.split("val"), self.job)
+        scores = {name: self.task.evaluate(outputs, self.split(name), self.job) for name in ("val", "test")}
         self.require_finite(outputs)  # The scores have waited for the device, so this finds it almost idle.
         for name, score in scores.items():
             if score is not None and not math.isfinite(score):
                 raise NotFinite(f"The {self.task.metric} of the {name} split is {score}.")
         return scores
+
+    def split(self, name: str) -> Targets:
+        """Return this rank's targets of the whole graph's split "val" or "test", ready for an evaluation."""
+        return replace(self.data.splits[name], part=self.data.part)
 
     def require_finite(self, outputs: Tensor, advice: str = "") -> None:
         """Raise `NotFinite` unless the `outputs` of every rank's rows are usable. Every rank must call it."""
@@ -183,6 +189,8 @@ class Trainer:
             labels, targets = labels._replace(given=given), replace(targets, in_loss=~given)
         if train.edge_dropout:
             part = part.dropping_edges(train.edge_dropout, self._edge_key)
+        if self.task.draws_targets:
+            targets, part = self.task.draw(targets, part, self._target_key)
         with products_in(train.precision, self.job.device):
             loss = self.task.loss(partial(self.outputs, part, labels=labels), targets, part)
             loss.backward()
@@ -200,6 +208,8 @@ class Trainer:
             self._edge_key.fill_(int(make_key(train.seed, number, "edges")))
         if self.config.model.label_input:
             self._label_key.fill_(int(make_key(train.seed, number, "labels")))
+        if self.task.draws_targets:
+            self._target_key.fill_(int(make_key(train.seed, number, "targets")))
         # A user's model may draw from the generators. Seeded for each step, they need no checkpoint.
         seed = hash((train.seed, number, self.job.rank)) % 2**63
         torch.default_generator.manual_seed(seed)
@@ -210,7 +220,7 @@ class Trainer:
 def build_model(config: Config, dataset: Dataset, shares_weights: bool = False) -> nn.Module:
     """Build the model that `config` names, on the CPU, so that a seed gives the same weights on every device.
 
-    It is called as `model(features, part, *edge_attr)`, and returns `[this rank's nodes, the task's head width]`.
+    It is called as `model(features, part, *edge_attr)`, and returns `[this rank's nodes, the task's output width]`.
     A module that was given to `gtscale.fit` is copied, but for its weights if `shares_weights`.
     """
     sizes = checked_model_sizes(config, dataset)
@@ -225,7 +235,7 @@ def layers_in_chunks(config: Config, dataset: Dataset) -> str | None:
 
 def checked_model_sizes(config: Config, dataset: Dataset, trains_on: torch.device | None = None) -> ModelSizes:
     """Return the sizes that the graph gives the model, or refuse a model whose weights cannot fit."""
-    sizes = ModelSizes.of(config, dataset, task_class(config, dataset).head_width(dataset))
+    sizes = ModelSizes.of(config, dataset, task_class(config, dataset).output_width(config, dataset))
     check_model_size(config.model, sizes.in_channels, sizes.out_channels, sizes.edge_dim, trains_on, dataset.num_nodes)
     return sizes
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from gtscale.config import Config
 from gtscale.data import Dataset
@@ -30,6 +30,7 @@ class Targets:
     labelled: Tensor | None  # the places in `labels.flatten()` that are not NaN; None when all are
     counts: list[int]  # the number of such rows on each rank
     in_loss: Tensor | None = None  # for each row, whether the loss reads it; None when it reads all
+    part: Shard | None = None  # in an evaluation, the shard that the model ran on
 
     def gather(self, read: Callable[[Tensor], Tensor], outputs: Tensor, job: Job) -> tuple[Tensor, Tensor]:
         """Return what `read` makes of the split's `outputs`, and its labels, from all ranks. Each must call it."""
@@ -43,7 +44,7 @@ class Task(ABC):
     A task on nodes names its metric and implements the four abstract methods, which see plain tensors and need
     not know of ranks. In them, `outputs` is `[rows, head width]`, and `labels` is `[rows, targets]` with NaN where
     a label is missing. A task that is not a mean over labelled nodes also overrides `loss_nodes`, `targets`, `loss`
-    and `evaluate`.
+    and `evaluate`. It may add weights of its own in `add_head`, and choose each step's targets in `draw`.
 
     Args:
         dataset: The graph, whose labels are encoded as the task's registry entry asks.
@@ -54,6 +55,7 @@ class Task(ABC):
         higher_is_better: Whether the best epoch is the one with the highest validation score.
         standard_metrics: The metrics that a built-in task's `scorecard` can measure. The summary holds all of them,
             and `train.metric` may name any.
+        draws_targets: Whether the trainer calls `draw` before each step.
 
     Example:
         >>> import torch
@@ -75,6 +77,7 @@ class Task(ABC):
     metric: str
     higher_is_better = True
     standard_metrics: tuple[str, ...] = ()
+    draws_targets = False
     # `make_task` sets these.
     chosen_metric: str | None = None  # one of `standard_metrics`, to be used in place of `compute_metric`
     loss_weight_table: Tensor | None = None  # [classes, targets], from `train.class_weight`
@@ -109,6 +112,20 @@ class Task(ABC):
     def output_width(cls, config: Config, dataset: Dataset) -> int:
         """Return `head_width`. A task overrides this instead if the config decides the width."""
         return cls.head_width(dataset)
+
+    @staticmethod
+    def require_examples(dataset: Dataset) -> None:
+        """Raise `UserError` if the graph has nothing to learn from."""
+        if not dataset.train.any():
+            raise UserError(
+                f"{dataset.name} has no labelled training node. Give labels, or data.labels=random for timing."
+            )
+
+    def configure(self, config: Config) -> None:  # noqa: B027
+        """Read the keys that only this task has, or refuse those that it cannot honour. `make_task` calls it first."""
+
+    def add_head(self, model: nn.Module) -> None:  # noqa: B027
+        """Make the task's own weights a submodule of `model`, so that they are trained and saved with it."""
 
     def predictions(self, outputs: Tensor) -> Tensor:
         """Return what `compute_metric` needs of each row. Every rank receives all of it, so keep it narrow."""
@@ -155,11 +172,15 @@ class Task(ABC):
         counts = [int(count) for count in job.all_gather(len(rows))[0]]
         return Targets(torch.from_numpy(rows).to(self.device), labels, labelled, counts)
 
-    def loss(self, forward: Callable[[Tensor], Tensor], targets: Targets, part: Shard) -> Tensor:
+    def draw(self, targets: Targets, part: Shard, key: Tensor) -> tuple[Targets, Shard]:
+        """Return the training targets and the shard of one step, as a hash of global ids and of the step's `key`."""
+        return targets, part
+
+    def loss(self, forward: Callable[[Tensor | None], Tensor], targets: Targets, part: Shard) -> Tensor:
         """Return the loss over all ranks, without waiting for the device. Every rank must call it.
 
         Args:
-            forward: Runs the model, and returns its outputs for the given rows of this rank.
+            forward: Runs the model, and returns its outputs for the given rows of this rank, or with None for all.
             targets: This rank's training targets.
             part: This rank's shard.
         """
@@ -195,6 +216,10 @@ class Task(ABC):
         if self.chosen_metric is not None:
             return self.scorecard(predictions, labels).measure(self.chosen_metric)
         return self.compute_metric(predictions, labels)
+
+    def assess(self, outputs: Tensor, targets: Targets, job: Job) -> Scorecard:
+        """Return the scorecard of a split that is not empty, given what `evaluate` is. Every rank must call it."""
+        return self.scorecard(*targets.gather(self.predictions, outputs, job))
 
 
 def task_name(config: Config, dataset: Dataset) -> str:

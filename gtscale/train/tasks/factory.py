@@ -6,7 +6,7 @@ from gtscale.config import Config, TrainConfig
 from gtscale.data import Dataset
 from gtscale.data.messages import quoted_list
 from gtscale.errors import UserError
-from gtscale.registry.metrics import METRICS
+from gtscale.registry.metrics import find_metric
 from gtscale.registry.tasks import TASKS
 from gtscale.train.tasks.base import Task, task_class, task_name
 from gtscale.train.tasks.class_weights import class_weights
@@ -40,6 +40,7 @@ def make_task(
     """
     task, train = task_class(config, dataset)(dataset, device), config.train
     name = task_name(config, dataset)
+    task.configure(config)
     if not _predicts_as_built_in(task):
         task.standard_metrics = ()
     if loss is not None:
@@ -72,18 +73,18 @@ def _use_own_metric(task: Task, metric: MetricFunction, train: TrainConfig) -> N
     if train.metric != "auto":
         raise UserError(f"train.metric is {train.metric}, and the argument metric is given too. Leave one out.")
     name = getattr(metric, "__name__", "")
-    if name in METRICS:  # Under that name, the summary has the standard one.
+    if find_metric(name):  # Under that name, the summary has the standard one.
         name = f"custom_{name}"
     task.user_metric, task.metric, task.higher_is_better = metric, name if name.isidentifier() else "custom", True
 
 
 def _choose_metric(task: Task, name: str, metric: str) -> None:
     _require_inherited(task, "evaluate", "train.metric")
-    if metric not in task.standard_metrics:
+    if metric not in task.standard_metrics or (entry := find_metric(metric)) is None:
         suitable = ", ".join(dict.fromkeys((task.metric, *task.standard_metrics)))
         raise UserError(f"train.metric is {metric}, which does not suit the task {name}. Choose among {suitable}.")
     task.metric = task.chosen_metric = metric
-    task.higher_is_better = METRICS[metric].higher_is_better
+    task.higher_is_better = entry.higher_is_better
 
 
 def _choose_positive_class(task: Task, name: str, positive: str) -> None:
@@ -107,6 +108,6 @@ def _choose_threshold(task: Task, name: str, threshold: float | str) -> None:
 
 
 def _require_inherited(task: Task, method: str, setting: str) -> None:
-    if getattr(type(task), method) is not getattr(Task, method):
+    if getattr(type(task), method) is not getattr(TASKS[task.dataset.task].load(), method):
         name = type(task).__name__
         raise UserError(f"The task {name} has its own `{method}`, which ignores {setting}. Leave that out.")

@@ -1,0 +1,60 @@
+"""The decoders of a link job, which score a pair of nodes from their two embeddings."""
+
+import torch
+from torch import Tensor, nn
+
+from gtscale.config import ModelConfig
+from gtscale.errors import UserError
+
+ATTRIBUTE = "link_decoder"  # of the model, so that the decoder's weights are trained and saved with the others
+
+
+class LinkDecoder(nn.Module):
+    """Maps the `[..., width]` embeddings of sources and targets, which broadcast, to the `[...]` logits of links."""
+
+
+class DotDecoder(LinkDecoder):
+    """The dot product of the two embeddings."""
+
+    def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        return (source * target).sum(-1)
+
+
+class MlpDecoder(LinkDecoder):
+    """An MLP on the elementwise product of the two embeddings.
+
+    The product is the same for a link and its reverse, so for `directed` links the MLP also reads the difference.
+    """
+
+    def __init__(self, width: int, directed: bool, seed: int = 0) -> None:
+        super().__init__()
+        self.directed = directed
+        generator = torch.Generator().manual_seed(seed)
+        self.hidden = _seeded_linear(2 * width if directed else width, width, generator)
+        self.output = _seeded_linear(width, 1, generator)
+
+    def forward(self, source: Tensor, target: Tensor) -> Tensor:
+        pair = source * target
+        if self.directed:
+            pair = torch.cat([pair, source - target], -1)
+        return self.output(self.hidden(pair).relu()).squeeze(-1)
+
+
+def attach_decoder(model: nn.Module, config: ModelConfig, directed: bool, seed: int = 0) -> LinkDecoder:
+    """Give `model` the decoder that `config` describes, unless it has such a one already, and return the decoder."""
+    decoder = DotDecoder() if config.decoder == "dot" else MlpDecoder(config.link_width, directed, seed)
+    present = getattr(model, ATTRIBUTE, None)
+    if present is not None and not isinstance(present, LinkDecoder):
+        raise UserError(f"{type(model).__name__} has an attribute {ATTRIBUTE}, where the decoder goes. Rename it.")
+    if present is not None and repr(present) == repr(decoder):
+        return present
+    model.add_module(ATTRIBUTE, decoder.to(next((weight.device for weight in model.parameters()), None)))
+    return decoder
+
+
+def _seeded_linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Linear:
+    """Return a linear map with torch's usual initial weights, which leaves torch's own generator as it is."""
+    layer = nn.utils.skip_init(nn.Linear, inputs, outputs)
+    for weight in layer.parameters():
+        nn.init.uniform_(weight, -(inputs**-0.5), inputs**-0.5, generator)
+    return layer

@@ -1,0 +1,48 @@
+"""How links are numbered, and dealt out to the ranks.
+
+A rank takes the links of every `ranks`-th source, whoever owns that node. That divides the work evenly even where a
+partition leaves all nodes of the sources' type on one rank.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gtscale.data.links import Links
+from gtscale.runtime.job import Job
+
+_CHUNK_LINKS = 2**22
+
+
+def pair_ids(pairs: Tensor) -> Tensor:
+    """Return a number for each of the `[2, pairs]`, which is the same for a pair and its reverse."""
+    return torch.minimum(*pairs) << 32 | torch.maximum(*pairs)
+
+
+def own_sources(links: Links, job: Job) -> range:
+    """Return the sources whose links this rank takes."""
+    return links.source_nodes[job.rank :: job.world_size]
+
+
+def is_among(nodes: Any, among: range) -> Any:
+    """Return for an array or a tensor of `nodes` whether each is in the range."""
+    return (nodes >= among.start) & (nodes < among.stop) & ((nodes - among.start) % among.step == 0)
+
+
+def directed_links(splits: Iterable[NDArray[Any]], symmetric: bool, end: int, among: range) -> Tensor:
+    """Return the links of `splits` whose source (`end` 0) or target (1) is `among` those nodes, as `[2, links]`.
+
+    A `symmetric` link counts in both directions. The result is sorted by source and target, and has no repeats.
+    """
+    found = [np.empty(0, np.int64)]
+    for split in splits:
+        for start in range(0, split.shape[1], _CHUNK_LINKS):
+            chunk = split[:, start : start + _CHUNK_LINKS].astype(np.int64)
+            for pairs in (chunk, chunk[::-1]) if symmetric else (chunk,):
+                found.append((pairs[0] << 32 | pairs[1])[is_among(pairs[end], among)])
+    keys = torch.from_numpy(np.sort(np.concatenate(found))).unique_consecutive()
+    return torch.stack([keys >> 32, keys & 0xFFFFFFFF])
