@@ -21,6 +21,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gtscale.models.link_decoder import LinkDecoder
+
 # Their code is left out, so that upgrading them starts no new run.
 _LIBRARIES = {"gtscale", "numpy", "pandas", "scipy", "sklearn", "torch", "torch_geometric", *sys.stdlib_module_names}
 _MOST_VALUES = 1000  # Anything larger is data, and not a setting, so only its size counts.
@@ -91,7 +93,8 @@ def _parts(value: Any) -> dict[str, Any]:
     parts = {"class": type(value), **attributes}
     if isinstance(value, nn.Module):
         del parts["training"]
-        parts |= dict(value.named_parameters(recurse=False)) | dict(value.named_children())
+        children = {name: x for name, x in value.named_children() if not isinstance(x, LinkDecoder)}  # `fit` adds it.
+        parts |= dict(value.named_parameters(recurse=False)) | children
         if not list(value.parameters()) and not getattr(value, "track_running_stats", False):
             parts |= dict(value.named_buffers(recurse=False))  # such as the class weights of torch's losses
     return parts

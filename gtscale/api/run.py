@@ -16,7 +16,7 @@ from gtscale.api.in_memory import naming_frames, source_overrides, stores_folder
 from gtscale.api.objects import with_objects
 from gtscale.config import Config, load_config
 from gtscale.errors import UserError
-from gtscale.inference.predict import Predictor
+from gtscale.inference.predict import Predictor, Request
 from gtscale.inference.prediction_frame import as_frame
 from gtscale.inference.saved_run import SavedRun, config_for_launch, require_weights
 from gtscale.models.instantiate import ModelSizes, copy_of, instantiate
@@ -93,16 +93,25 @@ class Run:
         return self._model
 
     def predict(
-        self, *overrides: str, data: Any = None, new_graph: bool = False, labels: bool = False, embeddings: bool = False
+        self,
+        *overrides: str,
+        data: Any = None,
+        new_graph: bool = False,
+        labels: bool = False,
+        embeddings: bool = False,
+        pairs: "str | PathLike[str] | DataFrame | None" = None,
+        top_k: int | None = None,
     ) -> "DataFrame":
-        """Return the table of `gtscale predict`, with a row for each node. Under torchrun, every rank calls it.
+        """Return the table of `gtscale predict`, with a row for each node or link. Under torchrun, every rank calls it.
 
         Args:
             overrides: Changes to the run's config, such as "train.device=cpu".
             data: A new graph to predict for, in either of the forms that `gtscale.fit` takes.
             new_graph: Whether the overrides name the files of a new graph, as in "data.nodes.path=june.csv".
             labels: Whether to add each node's split and true label.
-            embeddings: Whether to add what the model's last layer reads.
+            embeddings: Whether to add what the model's last layer reads. Of a link run, it gives the nodes' embeddings.
+            pairs: For a link run, the pairs to score: a table's path, or a DataFrame with `source` and `target`.
+            top_k: For a link run, how many best new links to return for each source.
         """
         require_weights(self._path)
         config = config_for_launch(self._path, script_world_size(), [*overrides, *source_overrides(data)])
@@ -113,7 +122,9 @@ class Run:
                 store = Path(stack.enter_context(TemporaryDirectory(prefix=".new-", dir=stores_folder(config))))
                 config = with_graph(config, data, store)
             predictor = Predictor(config, job, self._path, new_graph or data is not None)
-            return as_frame(predictor.predictions(embeddings, labels), config.data)
+            request = Request(embeddings, labels, None if pairs is None else _as_file(pairs, stack), top_k)
+            request.check(self.folder, predictor.dataset)
+            return as_frame(predictor.predictions(request), config.data, predictor.dataset)
 
     def _build_model(self) -> nn.Module:
         saved = SavedRun(self._path)
@@ -125,6 +136,17 @@ class Run:
             model = make_model(config, sizes) if is_built_in else instantiate(config, sizes, INSTALL_ADVICE)
         saved.load_weights(model)
         return model.eval()
+
+
+def _as_file(pairs: "str | PathLike[str] | DataFrame", stack: ExitStack) -> Path:
+    """Return the path of `pairs`. A DataFrame gets a file that lasts as long as `stack`."""
+    if isinstance(pairs, str | PathLike):
+        return Path(pairs).expanduser()
+    if not hasattr(pairs, "to_parquet"):
+        raise UserError(f"pairs is of type {type(pairs).__name__}. Give a path, or a DataFrame with source and target.")
+    path = Path(stack.enter_context(TemporaryDirectory()), "pairs.parquet")
+    pairs.rename(columns=str).to_parquet(path, index=False)
+    return path
 
 
 def load(folder: str | PathLike[str], model: nn.Module | Callable[..., nn.Module] | None = None) -> Run:

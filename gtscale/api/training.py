@@ -18,6 +18,8 @@ from gtscale.config import Config, load_config
 from gtscale.config.objects import KINDS
 from gtscale.errors import UserError
 from gtscale.loggers import with_configured_loggers
+from gtscale.models.link_decoder import restore_decoder
+from gtscale.runs.checkpoint import read_best
 from gtscale.runs.records import FORMAT_VERSION, EpochRecord
 from gtscale.runtime.job import Job
 from gtscale.runtime.script import join_from_script
@@ -105,6 +107,8 @@ def _train_in_place(model: nn.Module, config: Config, job: Job, callbacks: Seque
     finished = train(config, job, callbacks)
     # Only the main rank is sure to see the folder.
     best = job.broadcast((folder / "best.safetensors").read_bytes() if job.is_main else b"")
+    state = job.all_gather_json(read_best(folder / "best.safetensors")[2] if job.is_main else None)[0]
+    restore_decoder(model, config.model, state)
     model.eval().load_state_dict(safetensors.torch.load(best))
     return finished
 

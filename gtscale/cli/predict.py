@@ -27,15 +27,24 @@ def predict(
     attention: Annotated[
         Path | None, typer.Option(help="Also write every edge's attention weights to this file.", show_default=False)
     ] = None,
+    pairs: Annotated[
+        Path | None,
+        typer.Option(help="For a link run: score this table's pairs of source and target.", show_default=False),
+    ] = None,
+    top_k: Annotated[
+        int | None,
+        typer.Option(help="For a link run: write this many best new links for each source.", show_default=False),
+    ] = None,
 ) -> None:
-    """Write every node's prediction from a run's best weights: in this process, or under torchrun."""
+    """Write every node's prediction, or the scores of links, from a run's best weights: in this process, or under torchrun."""
     from gtscale.inference import predict
     from gtscale.runtime.job import join
 
     out = out or run / ("new-predictions.csv" if new_graph else "predictions.csv")
-    config = predict.load_run(run, out, overrides or (), attention)
+    request = predict.Request(embeddings, labels, pairs, top_k)
+    config = predict.load_run(run, out, request, overrides or (), attention)
     with join(config) as job:
-        rows = predict.predict(config, job, run, out, embeddings, attention, labels, new_graph)
+        rows = predict.predict(config, job, run, out, request, attention, new_graph)
         if job.is_main:
             typer.echo(
                 f"wrote {rows:,} predictions to {out}"

@@ -1,22 +1,25 @@
-"""Predictions for every node from a run's best weights, on any number of ranks."""
+"""Predictions for every node, or for links, from a run's best weights, on any number of ranks."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
 from gtscale.config import Config, load_config
+from gtscale.data import Dataset
 from gtscale.data.inputs import input_paths
 from gtscale.data.loading import EARLIER_READING
 from gtscale.errors import UserError
 from gtscale.files import refuse_to_replace
 from gtscale.inference.attention_table import attention_weights, table_chunks
 from gtscale.inference.label_columns import label_columns
+from gtscale.inference.link_tables import LinkTables
 from gtscale.inference.new_graph import open_new_graph, score_lines
 from gtscale.inference.overrides import check_meaning, unused_overrides
 from gtscale.inference.prediction_table import check_destination, check_rows, write_table
@@ -35,6 +38,34 @@ from gtscale.train.trainer import Trainer
 
 Chunks = Iterator[dict[str, Any]]  # The columns of a table by name, for some of its rows at a time.
 _CHUNK_VALUES = 2**23
+
+
+class Request(NamedTuple):
+    """What the table of predictions is to hold. The fields are the flags of `gtscale predict`."""
+
+    embeddings: bool = False
+    labels: bool = False
+    pairs: Path | None = None
+    top_k: int | None = None
+
+    def check(self, run: Path, dataset: Dataset) -> None:
+        """Refuse what the run, whose graph is `dataset`, cannot give."""
+        asked = {"--pairs": self.pairs is not None, "--top-k": self.top_k is not None, "--embeddings": self.embeddings}
+        flags = [flag for flag, is_given in asked.items() if is_given]
+        if dataset.links is None:
+            if flags and flags[0] != "--embeddings":
+                raise UserError(f"{flags[0]} is for link runs, but {run} predicts labels of nodes. Leave it out.")
+        elif self.labels:
+            raise UserError(f"--labels is for labels of nodes, but {run} predicts links. Leave it out.")
+        elif len(flags) != 1:
+            raise UserError(
+                f"{run} predicts links. Give exactly one of --pairs FILE to score pairs, --top-k K for each node's best "
+                "new links, and --embeddings. In Python these are pairs=, top_k= and embeddings=True."
+            )
+        if self.top_k is not None and self.top_k < 1:
+            raise UserError(f"--top-k is {self.top_k}. Give a number of at least 1.")
+        if self.pairs is not None and not self.pairs.exists():
+            raise UserError(f"{self.pairs} does not exist. Give --pairs a table with a source and a target in each row.")
 
 
 class Predictor:
@@ -68,23 +99,41 @@ class Predictor:
         if config.parallel.strategy == "auto":
             config = plan_job(config, self.dataset, job).config
         self._trainer = Trainer(config, self.dataset, job)
+        if config.train.threshold != saved.config.train.threshold:
+            task_state = task_state | {"threshold": _overridden_threshold(config)}
         self._trainer.task.load_state(task_state)
         saved.load_weights(self._trainer.model.eval())
 
-    def predictions(self, embeddings: bool = False, labels: bool = False) -> Chunks:
-        """Run the model, and return all nodes' rows in the order of the graph, on every rank."""
-        trainer = self._trainer
+    @property
+    def nodes(self) -> range:
+        """The nodes that have a row in the table: all, or in a typed graph with labels, those of the labelled type."""
+        types = self.dataset.types
+        if types is None or types.labelled_type is None or self.dataset.links is not None:
+            return range(self.dataset.num_nodes)
+        place = types.node_types.index(types.labelled_type)
+        return range(*types.node_bounds[place : place + 2])
+
+    def predictions(self, request: Request) -> Chunks:
+        """Run the model, and return the table's rows on every rank. Nodes come in the order of the graph."""
+        trainer, of_links = self._trainer, self.dataset.links is not None
+        embeddings = request.embeddings and not of_links  # Those of a link run are its outputs.
         with torch.no_grad(), untuned(), ExitStack() as stack:  # One pass cannot repay a search.
             last_input = stack.enter_context(_input_of_last_layer(trainer.model)) if embeddings else []
             tensors = [trainer.outputs(trainer.data.part), *last_input]
         advice = f"The run {self._run.folder} diverged, so train again with a lower train.lr."
         trainer.require_finite(tensors[0], "Look for extreme values in its features." if self._is_new else advice)
+        if request.pairs is not None:
+            return LinkTables(trainer, tensors[0]).of_pairs(request.pairs)
+        if request.top_k is not None:
+            return LinkTables(trainer, tensors[0]).top_k(request.top_k)
         if embeddings and (len(tensors) == 1 or len(tensors[1]) != len(tensors[0])):
             raise UserError("The model's last layer does not read one row for each node. Leave out --embeddings.")
-        for line in score_lines(trainer, tensors[0]) if self._is_new else ():
+        for line in score_lines(trainer, tensors[0]) if self._is_new and not of_links else ():
             self._console.info(line)
-        chunks = _in_node_order(tensors, trainer.data.part.nodes, self.dataset.num_nodes, trainer.job)
-        return (self._columns(start, labels, *rows) for start, rows in chunks)
+        chunks = _in_node_order(tensors, trainer.data.part.nodes, self.nodes, trainer.job)
+        if of_links:
+            return (self._embedding_columns(start, *rows) for start, rows in chunks)
+        return (self._columns(start, request.labels, *rows) for start, rows in chunks)
 
     def attention(self) -> Chunks:
         """Run the model, and return a row for each edge and attention layer, on every rank."""
@@ -101,13 +150,25 @@ class Predictor:
             columns |= named_columns("embedding", range(embeddings.shape[1]), embeddings.cpu())
         return columns
 
+    def _embedding_columns(self, start: int, embeddings: Tensor) -> dict[str, Any]:
+        """Return the columns of a link run's embeddings, for the nodes from `start` on."""
+        stop, columns = start + len(embeddings), {}
+        if (types := self.dataset.types) is not None:
+            places = np.searchsorted(types.node_bounds, np.arange(start, stop), side="right") - 1
+            columns["type"] = pa.array(types.node_types).take(places)
+        columns["id"] = self.dataset.ids(start, stop)
+        return columns | named_columns("embedding", range(embeddings.shape[1]), embeddings.cpu())
 
-def load_run(run: Path, out: Path, overrides: Sequence[str] = (), attention: Path | None = None) -> Config:
+
+def load_run(
+    run: Path, out: Path, request: Request, overrides: Sequence[str] = (), attention: Path | None = None
+) -> Config:
     """Check `run` and the files to write, and return the run's config, adapted to this launch's ranks and devices."""
     require_weights(run)
     check_destination(out)
     config = config_for_launch(run, world_size(), overrides)
     inputs = [*input_paths(load_config(run / "config.yaml")), *input_paths(config)]
+    inputs += filter(None, [request.pairs])
     refuse_to_replace(out, inputs)
     if attention is not None:
         check_destination(attention, "--attention")
@@ -122,31 +183,37 @@ def predict(
     job: Job,
     run: Path,
     out: Path,
-    embeddings: bool = False,
+    request: Request,
     attention: Path | None = None,
-    labels: bool = False,
     new_graph: bool = False,
 ) -> int:
-    """Write every node's prediction to `out`, and return the number of rows. Every rank must call it.
+    """Write the predictions to `out`, and return the number of rows. Every rank must call it.
 
     With `attention`, the attention weights of every edge go to that file.
     """
     predictor = Predictor(config, job, run, new_graph)
-    check_rows(out, predictor.dataset.num_nodes)
+    request.check(run, predictor.dataset)
+    if request.pairs is None and request.top_k is None:
+        check_rows(out, len(predictor.nodes))
     if attention is not None:
         check_rows(attention, predictor.dataset.num_edges)
-    predictions = predictor.predictions(embeddings, labels)
+    predictions = predictor.predictions(request)
     if attention is not None:
         _write(attention, predictor.attention(), job, "--attention")
-    _write(out, predictions, job, "--out")
-    return predictor.dataset.num_nodes
+    return _write(out, predictions, job, "--out")
 
 
-def _write(path: Path, chunks: Chunks, job: Job, flag: str) -> None:
-    if job.is_main:
-        write_table(path, chunks, flag)
-    else:
-        deque(chunks, maxlen=0)  # This rank only takes part in the gathers.
+def _overridden_threshold(config: Config) -> float:
+    if isinstance(config.train.threshold, str):
+        raise UserError(
+            f"train.threshold is {config.train.threshold}, but only training chooses a threshold. Give a number."
+        )
+    return config.train.threshold
+
+
+def _write(path: Path, chunks: Chunks, job: Job, flag: str) -> int:
+    """Return the number of rows. The other ranks than the main one only take part in the gathers."""
+    return write_table(path, chunks, flag) if job.is_main else sum(len(pa.table(chunk)) for chunk in chunks)
 
 
 @contextmanager
@@ -170,11 +237,11 @@ def _input_of_last_layer(model: nn.Module) -> Iterator[list[Tensor]]:
         yield found
 
 
-def _in_node_order(tensors: list[Tensor], nodes: Tensor, total: int, job: Job) -> Iterator[tuple[int, list[Tensor]]]:
+def _in_node_order(tensors: list[Tensor], nodes: Tensor, wanted: range, job: Job) -> Iterator[tuple[int, list[Tensor]]]:
     """Yield the first node id and all ranks' rows of each range of nodes, so that no rank holds all rows at once."""
     step = max(1, _CHUNK_VALUES // sum(x.shape[1] for x in tensors))
-    starts, (ids, rows) = range(0, total, step), nodes.sort()
-    bounds = torch.searchsorted(ids, torch.tensor([*starts, total], device=ids.device)).tolist()
+    starts, (ids, rows) = wanted[::step], nodes.sort()
+    bounds = torch.searchsorted(ids, torch.tensor([*starts, wanted.stop], device=ids.device)).tolist()
     for start, (first, last) in zip(starts, pairwise(bounds), strict=True):
         counts = [int(count) for count in job.all_gather(last - first)[0]]
         order = job.collectives.concatenate(ids[first:last], counts).argsort()

@@ -38,14 +38,15 @@ def check_rows(path: Path, rows: int) -> None:
         check_size(rows, MAX_ROWS, "rows")
 
 
-def write_table(path: Path, chunks: Iterator[dict[str, Any]], flag: str = "--out") -> None:
-    """Write chunks of rows, each given as its columns by name. `path` is replaced only when all are written."""
+def write_table(path: Path, chunks: Iterator[dict[str, Any]], flag: str = "--out") -> int:
+    """Write chunks of rows, each given as its columns by name, and count them. `path` is replaced only at the end."""
     first, open_writer = pa.table(next(chunks)), _WRITERS[path.suffix.lower()]
-    formulas, example = 0, ""
+    rows, formulas, example = 0, 0, ""
     explaining = as_user_error(f"Cannot write {path}", f"Choose another {flag}.", OSError)
     with explaining, atomic_write(path, concurrent=True) as partial, open_writer(partial, first.schema) as writer:
         for table in chain([first], map(pa.table, chunks)):
             writer.write_table(table)
+            rows += len(table)
             for cells in _formula_cells(table) if path.suffix.lower() == ".csv" else ():
                 formulas, example = formulas + len(cells), example or cells[0].as_py()
     if formulas:
@@ -55,6 +56,7 @@ def write_table(path: Path, chunks: Iterator[dict[str, Any]], flag: str = "--out
             f"{flag} FILE.xlsx, which keeps such cells as text.",
             stacklevel=1,
         )
+    return rows
 
 
 def _formula_cells(table: pa.Table) -> Iterator[pa.ChunkedArray]:

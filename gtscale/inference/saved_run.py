@@ -15,6 +15,7 @@ from gtscale.data import Dataset
 from gtscale.data.loading import load_as_trained, transforms_of
 from gtscale.errors import UserError
 from gtscale.files import atomic_write
+from gtscale.models.link_decoder import restore_decoder
 from gtscale.runs import preprocessing
 from gtscale.runs.checkpoint import read_best
 from gtscale.runs.preprocessing import Preprocessing
@@ -99,6 +100,8 @@ class SavedRun:
         return found
 
     def load_weights(self, model: nn.Module) -> None:
+        """Give `model` the best weights, and with them a link run's decoder."""
+        restore_decoder(model, self.config.model, self.task_state)
         try:
             model.load_state_dict(self.weights)
         except RuntimeError as error:

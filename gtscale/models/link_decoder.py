@@ -1,10 +1,15 @@
 """The decoders of a link job, which score a pair of nodes from their two embeddings."""
 
+from collections.abc import Iterator, Mapping
+from itertools import product
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from gtscale.config import ModelConfig
 from gtscale.errors import UserError
+from gtscale.registry.tasks import LINK_CHUNK_PAIRS
 
 ATTRIBUTE = "link_decoder"  # of the model, so that the decoder's weights are trained and saved with the others
 
@@ -12,12 +17,22 @@ ATTRIBUTE = "link_decoder"  # of the model, so that the decoder's weights are tr
 class LinkDecoder(nn.Module):
     """Maps the `[..., width]` embeddings of sources and targets, which broadcast, to the `[...]` logits of links."""
 
+    def all_pairs(self, sources: Tensor, targets: Tensor) -> Tensor:
+        """Return the `[sources, targets]` logits of every pair, which it computes a chunk of pairs at a time."""
+        logits = sources.new_empty(len(sources), len(targets))
+        for lines, columns in pair_chunks(*logits.shape):
+            logits[lines, columns] = self(sources[lines, None], targets[None, columns])
+        return logits
+
 
 class DotDecoder(LinkDecoder):
     """The dot product of the two embeddings."""
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
         return (source * target).sum(-1)
+
+    def all_pairs(self, sources: Tensor, targets: Tensor) -> Tensor:
+        return sources @ targets.T
 
 
 class MlpDecoder(LinkDecoder):
@@ -50,6 +65,20 @@ def attach_decoder(model: nn.Module, config: ModelConfig, directed: bool, seed: 
         return present
     model.add_module(ATTRIBUTE, decoder.to(next((weight.device for weight in model.parameters()), None)))
     return decoder
+
+
+def restore_decoder(model: nn.Module, config: ModelConfig, task_state: Mapping[str, Any]) -> None:
+    """Make room in `model` for the decoder's weights, if `task_state` was saved by a link run."""
+    if "directed" in task_state:
+        attach_decoder(model, config, task_state["directed"])
+
+
+def pair_chunks(lines: int, columns: int) -> Iterator[tuple[slice, slice]]:
+    """Cut a matrix of pairs into blocks that are small enough to decode at once."""
+    width = max(1, min(columns, LINK_CHUNK_PAIRS))
+    height = LINK_CHUNK_PAIRS // width
+    for line, column in product(range(0, lines, height), range(0, columns, width)):
+        yield slice(line, line + height), slice(column, column + width)
 
 
 def _seeded_linear(inputs: int, outputs: int, generator: torch.Generator) -> nn.Linear:

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from gtscale.models.link_decoder import LinkDecoder
+from gtscale.models.link_decoder import LinkDecoder, pair_chunks
 from gtscale.parallel.across_nodes import fetch
 from gtscale.parallel.shard import Shard
-from gtscale.registry.tasks import LINK_CHUNK_PAIRS
 
 
 def score_pairs(decoder: LinkDecoder, z: Tensor, sources: Tensor, targets: Tensor, part: Shard) -> Tensor:
@@ -75,12 +74,7 @@ class _Decode(torch.autograd.Function):
 def _chunks(rows: Tensor) -> Iterator[tuple[tuple[slice, slice], Tensor, Tensor]]:
     """Yield the place of each chunk among the logits, its `[links, 1]` sources and its `[links, k]` targets."""
     sources, targets = rows[:, :1], rows[:, 1:]
-    columns = min(targets.shape[1], LINK_CHUNK_PAIRS)
-    lines = LINK_CHUNK_PAIRS // columns
-    for line in range(0, len(targets), lines):
-        for column in range(0, targets.shape[1], columns):
-            chunk = slice(line, line + lines), slice(column, column + columns)
-            yield chunk, sources[chunk[0]], targets[chunk]
+    return ((chunk, sources[chunk[0]], targets[chunk]) for chunk in pair_chunks(*targets.shape))
 
 
 def _embeddings(table: Tensor, rows: Tensor) -> Tensor:
