@@ -59,7 +59,7 @@ class ModelConfig(Section):
     """
 
     conv: LayerName = "transformer"
-    """The graph convolution in each block."""
+    """The graph convolution in each block. `hgt` and `sehgnn` tell the [types](typed-models.md) of a graph apart."""
     kernel: Annotated[Literal["fused", "unfused"], Role.ADJUSTABLE] = "fused"
     """How attention runs. `unfused` runs it as three operators: SDDMM, edge softmax and SpMM."""
     block: Literal["residual", "plain"] = "residual"
@@ -70,11 +70,11 @@ class ModelConfig(Section):
     hidden: Count = Field(default=128, ge=1, le=MAX_HIDDEN)
     """The width of each block. For layers with several heads, it must be a multiple of `model.heads`."""
     heads: Count = Field(default=8, ge=1, le=MAX_HIDDEN)
-    """The number of attention heads of `transformer`, `gat`, `gatv2` and the global attention."""
+    """The number of attention heads of `transformer`, `gat`, `gatv2`, `hgt`, `sehgnn` and the global attention."""
     dropout: float = Field(default=0.2, ge=0, lt=1)
     """The dropout rate on the activations."""
     attention_dropout: float = Field(default=0.0, ge=0, lt=1)
-    """The dropout rate on the attention weights of `transformer`, `gat` and `gatv2`."""
+    """The dropout rate on the attention weights of `transformer`, `gat`, `gatv2`, `hgt` and `sehgnn`."""
     global_attention: Literal["none", "linear", "tokens"] = "none"
     """Attention over all nodes, beside the convolution in each block. `linear` is kernelised attention, and `tokens`
     passes through learned global tokens."""
@@ -84,6 +84,10 @@ class ModelConfig(Section):
     """The share of the training labels that each step gives to the model as input, and leaves out of the loss."""
     node_embedding: Count = Field(default=0, ge=0, le=MAX_HIDDEN)
     """The width of a learned vector for each node. Every rank holds all of them."""
+    feature_hops: Count = Field(default=2, ge=0, le=6)
+    """The length of the longest metapaths along which `sehgnn` averages features."""
+    label_hops: Count = Field(default=2, ge=0, le=2)
+    """The length of the longest metapaths along which `sehgnn` averages training labels. With 0 it reads no labels."""
     decoder: Literal["mlp", "dot"] = "mlp"
     """How a link job scores a pair of nodes from their embeddings: with a small MLP, or by their dot product."""
     link_width: Count = Field(default=64, ge=1, le=MAX_HIDDEN)
@@ -104,7 +108,9 @@ class ModelConfig(Section):
     @property
     def built_in_options(self) -> dict[str, Any]:
         """The keys that the built-in model takes as arguments."""
-        return self.model_dump(exclude={"class_", "args", "check", "decoder", "link_width"})
+        return self.model_dump(
+            exclude={"class_", "args", "check", "decoder", "link_width", "feature_hops", "label_hops"}
+        )
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

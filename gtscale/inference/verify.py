@@ -97,7 +97,7 @@ def _run_pyg(config: Config, dataset: Dataset, model: nn.Module, sample: Sample)
         reference = with_pyg_layers(copy.deepcopy(model))
         reference.fuses = False  # type: ignore[assignment]
     else:
-        sizes = ModelSizes.of(config, dataset, task_class(config, dataset).head_width(dataset))
+        sizes = ModelSizes.of(config, dataset, task_class(config, dataset).output_width(config, dataset))
         reference = build_user_model(config, sizes, instead_of_convert=with_pyg_layers)
     reference.load_state_dict(model.state_dict())
     reference = without_dropout(reference)

@@ -13,8 +13,8 @@ _BYTES_TO_HOLD, _BYTES_TO_TRAIN = 4, 16  # Training adds a weight's gradient and
 def count_weights(model: ModelConfig, features: int, outputs: int, edge_dim: int | None, nodes: int = 0) -> int:
     """Return the number of the built-in model's weights, from one block that has no storage."""
     with torch.device("meta"):
-        options = model.model_dump(exclude={"class_", "args", "check", "layers"})
-        shallow = GraphModel(features, outputs, edge_dim=edge_dim, nodes=nodes, layers=1, **options)
+        options = model.built_in_options | {"layers": 1}
+        shallow = GraphModel(features, outputs, edge_dim=edge_dim, nodes=nodes, **options)
     whole, block = (sum(weight.numel() for weight in part.parameters()) for part in (shallow, shallow.blocks))
     return whole + (model.layers - 1) * block
 

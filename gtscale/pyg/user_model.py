@@ -37,7 +37,7 @@ def make_model(config: Config, sizes: ModelSizes, shares_weights: bool = False) 
         edge_dim=sizes.edge_dim,
         recompute=config.parallel.recompute,
         nodes=sizes.nodes or 0,
-        **config.model.model_dump(exclude={"class_", "args", "check"}),
+        **config.model.built_in_options,
     )
 
 
@@ -145,9 +145,10 @@ class _CallAdapter:
             found = f"a {type(out).__name__}"
             if isinstance(out, Tensor):
                 found = str(list(out.shape)).replace(f"[{rows},", "[nodes,")
+            other_fix = "set model.link_width to its width" if task == "link" else "correct model.args"
             raise UserError(
                 f"{self.name} returns {found}, but this {task} task needs one tensor of "
-                f"[nodes, {wanted}]. Take an out_channels argument, or correct model.args."
+                f"[nodes, {wanted}]. Take an out_channels argument, or {other_fix}."
             )
         if task == "binary" and _is_softmax(out):
             raise UserError(
