@@ -41,10 +41,10 @@ def predict(
     from gtscale.runtime.job import join
 
     out = out or run / ("new-predictions.csv" if new_graph else "predictions.csv")
-    request = predict.Request(embeddings, labels, pairs, top_k)
-    config = predict.load_run(run, out, request, overrides or (), attention)
+    request = {"embeddings": embeddings, "labels": labels, "pairs": pairs, "top_k": top_k}
+    config = predict.load_run(run, out, overrides or (), attention, pairs)
     with join(config) as job:
-        rows = predict.predict(config, job, run, out, request, attention, new_graph)
+        rows = predict.predict(config, job, run, out, attention=attention, new_graph=new_graph, **request)
         if job.is_main:
             typer.echo(
                 f"wrote {rows:,} predictions to {out}"

@@ -99,9 +99,7 @@ class Predictor:
         if config.parallel.strategy == "auto":
             config = plan_job(config, self.dataset, job).config
         self._trainer = Trainer(config, self.dataset, job)
-        if config.train.threshold != saved.config.train.threshold:
-            task_state = task_state | {"threshold": _overridden_threshold(config)}
-        self._trainer.task.load_state(task_state)
+        self._trainer.task.load_state(task_state | _threshold_state(config, saved))
         saved.load_weights(self._trainer.model.eval())
 
     @property
@@ -161,14 +159,14 @@ class Predictor:
 
 
 def load_run(
-    run: Path, out: Path, request: Request, overrides: Sequence[str] = (), attention: Path | None = None
+    run: Path, out: Path, overrides: Sequence[str] = (), attention: Path | None = None, pairs: Path | None = None
 ) -> Config:
     """Check `run` and the files to write, and return the run's config, adapted to this launch's ranks and devices."""
     require_weights(run)
     check_destination(out)
     config = config_for_launch(run, world_size(), overrides)
     inputs = [*input_paths(load_config(run / "config.yaml")), *input_paths(config)]
-    inputs += filter(None, [request.pairs])
+    inputs += filter(None, [pairs])
     refuse_to_replace(out, inputs)
     if attention is not None:
         check_destination(attention, "--attention")
@@ -183,15 +181,16 @@ def predict(
     job: Job,
     run: Path,
     out: Path,
-    request: Request,
+    *,
     attention: Path | None = None,
     new_graph: bool = False,
+    **fields: Any,
 ) -> int:
     """Write the predictions to `out`, and return the number of rows. Every rank must call it.
 
-    With `attention`, the attention weights of every edge go to that file.
+    With `attention`, the attention weights of every edge go to that file. `fields` are those of a `Request`.
     """
-    predictor = Predictor(config, job, run, new_graph)
+    predictor, request = Predictor(config, job, run, new_graph), Request(**fields)
     request.check(run, predictor.dataset)
     if request.pairs is None and request.top_k is None:
         check_rows(out, len(predictor.nodes))
@@ -203,12 +202,14 @@ def predict(
     return _write(out, predictions, job, "--out")
 
 
-def _overridden_threshold(config: Config) -> float:
-    if isinstance(config.train.threshold, str):
-        raise UserError(
-            f"train.threshold is {config.train.threshold}, but only training chooses a threshold. Give a number."
-        )
-    return config.train.threshold
+def _threshold_state(config: Config, saved: SavedRun) -> dict[str, float]:
+    """Return the threshold that `config` gives as a number, to take the place of the one that the run has saved."""
+    threshold = config.train.threshold
+    if not isinstance(threshold, str):
+        return {"threshold": threshold}
+    if threshold != saved.config.train.threshold:
+        raise UserError(f"train.threshold is {threshold}, but only training chooses a threshold. Give a number.")
+    return {}
 
 
 def _write(path: Path, chunks: Chunks, job: Job, flag: str) -> int:

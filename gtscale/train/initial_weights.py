@@ -1,12 +1,15 @@
 """Starts a run from another run's best weights, as `train.init_from` asks."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch import nn
 
 from gtscale.data import Dataset
+from gtscale.data.transforms import Transforms
 from gtscale.errors import UserError
 from gtscale.models.graph_model import GraphModel
+from gtscale.models.link_decoder import ATTRIBUTE
 from gtscale.parallel.replicas import sync_parameters
 from gtscale.runs.checkpoint import Tensors, read_best
 from gtscale.runs.preprocessing import Preprocessing
@@ -37,15 +40,40 @@ def load_initial_weights(trainer: Trainer, run: Path, console: Console) -> None:
 
 def _load(model: nn.Module, dataset: Dataset, run: Path, console: Console) -> None:
     weights, job, _ = read_best(run / "best.safetensors")
-    fresh = _for_other_labels(weights, model)
+    weights, fresh = _with_fitting_decoder(weights, model, console), _for_other_labels(weights, model)
     _require_fit(weights | fresh, model.state_dict(), run)
     model.load_state_dict(weights | fresh)
     head = ", but with a new head, since it had another number of outputs" if fresh else ""
     console.info(f"starting from the best weights of {run}{head}")
     if (now := dataset.transforms) and (fitted := Preprocessing.read(run, job["graph"])):
-        then = fitted.transforms
-        if (now.node_columns, now.edge_columns) != (then.node_columns, then.edge_columns):
-            console.warn(f"{run} had other feature columns or categories, so some weights now read other features")
+        for warning in _changed_transforms(now, fitted.transforms, has_new_head=bool(fresh)):
+            console.warn(f"{run} had {warning}")
+
+
+def _changed_transforms(now: Transforms, then: Transforms, has_new_head: bool) -> Iterator[str]:
+    """Yield, in words, each way in which the weights read or give something else than they were trained to."""
+    changed = {name for name, value in now if value != getattr(then, name)}
+    if changed & {"node_columns", "edge_columns", "featureless", "encodings"}:
+        yield "other feature columns or categories, so some weights now read other features"
+    elif changed & {"node_scaling", "edge_scaling", "encoding_scaling", "standardize"}:
+        yield "its features standardised with other means and deviations, so the weights now read them on another scale"
+    if changed & {"undirected", "expander"}:
+        yield "another data.undirected or data.expander, so its layers were trained on other kinds of edges"
+    if "labels" in changed and not has_new_head:
+        yield "other classes or targets, so the head's outputs now stand for other things"
+
+
+def _with_fitting_decoder(weights: Tensors, model: nn.Module, console: Console) -> Tensors:
+    """Return `weights` with the model's own link decoder, or none, unless they hold one of the same shape."""
+    theirs, own = (
+        {name: x for name, x in side.items() if name.startswith(f"{ATTRIBUTE}.")}
+        for side in (weights, model.state_dict())
+    )
+    if {name: x.shape for name, x in theirs.items()} == {name: x.shape for name, x in own.items()}:
+        return weights
+    if own:
+        console.info("the link decoder starts afresh, since the run of train.init_from has none like it")
+    return {name: x for name, x in weights.items() if name not in theirs} | own
 
 
 def _for_other_labels(weights: Tensors, model: nn.Module) -> Tensors:
