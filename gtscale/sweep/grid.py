@@ -83,6 +83,8 @@ def plan(path: Path | None, grid: Grid, out: Path) -> list[Point]:
         if (data := config.data.model_dump_json()) not in hashes:
             hashes[data] = _hashes(load(config.data, check_features=False))
         contents, validation_set = hashes[data]
+        if config.data.task == "link":  # A score against more negatives is that of a harder test.
+            validation_set += f" {config.train.eval_negatives}"
         folder = out / f"run-{_job_hash(config, contents)}"
         points.append(Point(values, config.model_copy(update={"output": folder}), folder, validation_set))
     return points
@@ -102,7 +104,10 @@ def _split(text: str) -> Iterator[str]:
 
 
 def _hashes(dataset: Dataset) -> tuple[str, str]:
-    """Return a hash of the graph with its split, and one of the validation nodes with their labels."""
+    """Return a hash of the graph with its split, and one of the validation nodes or links with their labels."""
+    if (links := dataset.links) is not None:  # The fingerprint covers their split.
+        negatives = b"" if links.val_negatives is None else np.ascontiguousarray(links.val_negatives).data
+        return dataset.fingerprint, _digest(links.val.tobytes(), sha256(negatives).digest())
     train, val, test = (np.packbits(mask).tobytes() for mask in (dataset.train, dataset.val, dataset.test))
     return _digest(dataset.fingerprint.encode(), train, val, test), _digest(val, dataset.labels[dataset.val].tobytes())
 
