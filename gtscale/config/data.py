@@ -2,10 +2,12 @@
 
 import math
 import os
+import re
+from difflib import get_close_matches
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from gtscale.config.fields import Count, Location, Names, Section
 from gtscale.config.roles import Role
@@ -20,7 +22,31 @@ else:
 Share = Annotated[float, Field(ge=0, le=1)]
 
 # The keys that name a graph, each with the keys that only make sense beside it.
-SOURCES = {"name": ("synthetic",), "path": (), "edges": ("nodes",)}
+SOURCES = {"name": ("synthetic",), "path": (), "edges": ("nodes",), "edge_types": ("node_types",)}
+LINK_FRACTIONS = (0.85, 0.05, 0.10)  # The default of `fractions` in a link job.
+
+
+def _parse_separator(value: Any) -> Any:
+    return "\t" if value in ("tab", r"\t") else " " if value == "space" else value
+
+
+def _check_encoding(value: str) -> str:
+    try:
+        "a".encode(value)
+    except LookupError:
+        raise ValueError(f"{value!r} is not an encoding; try utf-8, utf-16 or cp1252") from None
+    return value
+
+
+def _check_ends(source: str | None, target: str | None) -> None:
+    if (source is None) != (target is None):
+        raise ValueError("only one end of an edge is named; give both source and target, or neither")
+    if source is not None and source == target:
+        raise ValueError(f"source and target are both {source!r}; name two different columns")
+
+
+Separator = Annotated[Annotated[str, Field(pattern=r"^[\t -~]$")] | None, BeforeValidator(_parse_separator)]
+TextEncoding = Annotated[str, AfterValidator(_check_encoding)]
 
 
 class TableFile(Section):
@@ -54,17 +80,12 @@ class TableFile(Section):
     """The name or folder of a sentence-transformers model that embeds the text columns. It needs the extra `text`."""
     header: bool = True
     """Whether the table has a row of column names. With `false`, the columns are named `1`, `2` and so on."""
-    separator: str | None = Field(default=None, pattern=r"^[\t -~]$")
+    separator: Separator = None
     """The character between cells, or `tab` or `space`. By default it is recognised from the file."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark. By default it is recognised from the file."""
-    encoding: str = "utf-8"
+    encoding: TextEncoding = "utf-8"
     """The text encoding. Any of Python's encodings works, such as `cp1252` or `utf-16`."""
-
-    @field_validator("separator", mode="before")
-    @classmethod
-    def _read_separator(cls, value: Any) -> Any:
-        return "\t" if value in ("tab", r"\t") else " " if value == "space" else value
 
     @field_validator("text_model", mode="before")
     @classmethod
@@ -73,15 +94,6 @@ class TableFile(Section):
         if isinstance(value, str | Path) and os.path.isdir(folder := os.path.expanduser(value)):  # noqa: PTH111, PTH112
             return str(Path(folder).absolute())
         return str(value) if isinstance(value, Path) else value
-
-    @field_validator("encoding")
-    @classmethod
-    def _check_encoding(cls, value: str) -> str:
-        try:
-            "a".encode(value)
-        except LookupError:
-            raise ValueError(f"{value!r} is not an encoding; try utf-8, utf-16 or cp1252") from None
-        return value
 
 
 class EdgeTable(TableFile):
@@ -106,10 +118,7 @@ class EdgeTable(TableFile):
 
     @model_validator(mode="after")
     def _check_ends(self) -> Self:
-        if (self.source is None) != (self.target is None):
-            raise ValueError("only one end of an edge is named; give both source and target, or neither")
-        if self.source is not None and self.source == self.target:
-            raise ValueError(f"source and target are both {self.source!r}; name two different columns")
+        _check_ends(self.source, self.target)
         return self
 
 
@@ -129,6 +138,76 @@ class NodeTable(TableFile):
     split: Names = ()
     """A column of `train`, `val` and `test`, or masks such as `[train_mask, val_mask, test_mask]`. Several such
     columns or sets of masks give `data.split` a choice. Patterns work too."""
+
+
+class EdgeType(EdgeTable):
+    """An entry of `data.edge_types`: the edge table of one relation, and the types of the nodes that it joins.
+
+    Example:
+        >>> from gtscale.config.data import EdgeType
+        >>> EdgeType(path="writes.csv", source_type="author", target_type="paper").target_type
+        'paper'
+    """
+
+    source_type: str
+    """The type of the nodes that the edges leave."""
+    target_type: str
+    """The type of the nodes that the edges enter."""
+
+
+class LinkTables(Section):
+    """The `data.links` section: which links `task: link` predicts. Without tables, they are held out at random.
+
+    Example:
+        >>> from gtscale.config.data import LinkTables
+        >>> LinkTables(val="val.csv", test="test.csv", type="writes").test.name
+        'test.csv'
+    """
+
+    type: str | None = None
+    """The relation whose links are predicted. A typed graph with several relations needs it."""
+    reverse: str | None = None
+    """A relation that repeats those links, from which the held-out ones are removed too. By default it is the one whose
+    name has `rev_` before it, if there is one."""
+    train: Location | None = None
+    """A table of the pairs that training scores. By default they are all edges that are not held out."""
+    val: Location | None = None
+    """A table of the validation links, with a source and a target in each row."""
+    test: Location | None = None
+    """A table of the test links."""
+    val_negatives: Location | None = None
+    """A table of the pairs against which the validation links are ranked. By default they are drawn at random."""
+    test_negatives: Location | None = None
+    """A table of the pairs against which the test links are ranked. By default they are drawn at random."""
+    per_link: bool | None = None
+    """Whether a table of negatives has equally many rows for each link, in the links' order, and not rows that all
+    links share. By default that is recognised if each of several rows for a link has one of its ends."""
+    source: str | None = None
+    """The column of the sources in these tables. By default it is named as in the edge table, or is the first."""
+    target: str | None = None
+    """The column of the targets in these tables. By default it is named as in the edge table, or is the second."""
+    header: bool | None = None
+    """Whether these tables have a row of column names. By default it is recognised for each."""
+    separator: Separator = None
+    """The character between their cells, or `tab` or `space`. By default it is recognised for each."""
+    encoding: TextEncoding = "utf-8"
+    """Their text encoding."""
+
+    @property
+    def paths(self) -> dict[str, Path]:
+        """The tables that are given, by their keys."""
+        keys = "train", "val", "test", "val_negatives", "test_negatives"
+        return {key: path for key in keys if (path := getattr(self, key)) is not None}
+
+    @model_validator(mode="after")
+    def _check_tables(self) -> Self:
+        _check_ends(self.source, self.target)
+        if self.paths and (absent := [key for key in ("val", "test") if key not in self.paths]):
+            raise ValueError(
+                f"{next(iter(self.paths))} needs {' and '.join(absent)} beside it; give both val and test as tables, "
+                "or no table at all, so that links are held out at random"
+            )
+        return self
 
 
 class SyntheticGraph(Section):
@@ -198,7 +277,7 @@ class Encodings(Section):
 
 
 class DataConfig(Section):
-    """The `data` section: the graph and how to read it. Give exactly one of `name`, `path` and `edges`.
+    """The `data` section: the graph and how to read it. Give one of `name`, `path`, `edges` and `edge_types`.
 
     Example:
         >>> from gtscale.config import DataConfig
@@ -214,6 +293,11 @@ class DataConfig(Section):
     """The edge table, as a path or as a section of its own."""
     nodes: NodeTable | None = None
     """The optional node table, as a path or as a section of its own."""
+    edge_types: dict[str, EdgeType] | None = None
+    """The edge tables of a typed graph, by the names of their relations. They take the place of `edges`."""
+    node_types: dict[str, NodeTable | None] | None = None
+    """The node tables of a typed graph, by the names of their types. A type that is left empty has no table, and its
+    nodes are the ids that the edges name."""
     synthetic: SyntheticGraph | None = None
     """The settings of the generated graph. They apply with `name: synthetic`."""
     root: Annotated[Location, Role.NOT_STORED, Role.REPEAT] = Path("data")
@@ -240,7 +324,9 @@ class DataConfig(Section):
     integer_ids: bool = False
     """Whether the id `2.0` in a table is the node `2`. By default ids are compared as they are spelled."""
     task: AutoOrTask = "auto"
-    """What to learn from the labels. With `auto`, the labels' values decide."""
+    """What to learn from the labels. With `auto`, the labels' values decide. `link` predicts links instead."""
+    links: LinkTables = LinkTables()
+    """The links that `task: link` predicts."""
     labels: Literal["given", "random"] = "given"
     """Where the labels come from. `random` makes up seeded labels, so that a graph without any can be timed."""
     unlabelled: Names = ()
@@ -248,7 +334,27 @@ class DataConfig(Section):
     split: Annotated[int, Role.NOT_STORED, Role.REPEAT] = Field(default=0, ge=0, lt=2**63)
     """Which of the source's splits to use. If the source has none, it is the seed of the random split."""
     fractions: Annotated[tuple[Share, Share, Share], Role.NOT_STORED] = (0.6, 0.2, 0.2)
-    """The train, val and test shares of the random split that a source without a split gets."""
+    """The train, val and test shares of the random split that a source without a split gets. With `task: link` they are
+    shares of the links, and the default is `[0.85, 0.05, 0.1]`."""
+
+    @property
+    def tables(self) -> dict[str, TableFile]:
+        """The edge tables and node tables that the section names, by their dotted keys."""
+        found: dict[str, TableFile | None] = {"data.edges": self.edges, "data.nodes": self.nodes}
+        for key in ("edge_types", "node_types"):
+            found |= {f"data.{key}.{name}": table for name, table in (getattr(self, key) or {}).items()}
+        return {key: table for key, table in found.items() if table is not None}
+
+    @property
+    def predicts_links(self) -> bool:
+        """Whether the task is to predict links."""
+        return _is_link_task(self.task)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _default_link_fractions(cls, values: Any) -> Any:
+        is_link_job = isinstance(values, dict) and _is_link_task(values.get("task"))
+        return {"fractions": LINK_FRACTIONS, **values} if is_link_job else values
 
     @model_validator(mode="before")
     @classmethod
@@ -276,6 +382,20 @@ class DataConfig(Section):
     def _expand_bare_path(cls, value: Any) -> Any:
         return {"path": value} if isinstance(value, str | Path) else value
 
+    @field_validator("links", mode="before")
+    @classmethod
+    def _default_links(cls, value: Any) -> Any:
+        return {} if value is None else value
+
+    @field_validator("edge_types", "node_types", mode="before")
+    @classmethod
+    def _expand_types(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if odd := [name for name in value if not re.fullmatch(r"\w[\w -]*", str(name))]:
+            raise ValueError(f"{odd[0]!r} cannot name a type; use letters, digits, spaces, - and _")
+        return {name: {"path": x} if isinstance(x, str | Path) else x or None for name, x in value.items()} or None
+
     @field_validator("fractions")
     @classmethod
     def _check_fractions(cls, shares: tuple[float, float, float]) -> tuple[float, float, float]:
@@ -286,11 +406,47 @@ class DataConfig(Section):
     @model_validator(mode="after")
     def _check_one_source(self) -> Self:
         given = [key for key in SOURCES if getattr(self, key) is not None]
+        if self.nodes is not None and self.edge_types is not None:
+            raise ValueError("nodes does not go with edge_types; give a table for each type under node_types")
+        if self.node_types is not None and self.edge_types is None:
+            raise ValueError("node_types needs edge_types beside it; give each relation's table there, not in edges")
         if self.nodes is not None and self.edges is None:
             raise ValueError("nodes needs an edge table beside it; add edges: {path: FILE}")
         if len(given) != 1:
             found = " and ".join(given) or "none"
-            raise ValueError(f"give exactly one of name, path and edges (found {found})")
+            raise ValueError(
+                f"give exactly one of name, path and edges, or edge_types for a typed graph (found {found})"
+            )
         if self.synthetic is not None and self.name != "synthetic":
             raise ValueError("synthetic only applies with name: synthetic; set that name or remove the key")
         return self
+
+    @model_validator(mode="after")
+    def _check_types(self) -> Self:
+        if self.node_types is None:
+            return self
+        for name, relation in (self.edge_types or {}).items():
+            for end in ("source_type", "target_type"):
+                if (wanted := getattr(relation, end)) not in self.node_types:
+                    close = get_close_matches(wanted, self.node_types, n=1)
+                    raise ValueError(
+                        f"edge_types.{name}.{end} is {wanted!r}, but node_types has only {', '.join(self.node_types)}; "
+                        f"{f'write {close[0]}' if close else 'name one of those'}, or add `{wanted}: {{}}` to "
+                        "node_types for a type without a table"
+                    )
+        labelled = [name for name, table in self.node_types.items() if table is not None and table.label]
+        if len(labelled) > 1 and not self.predicts_links:
+            raise ValueError(f"the node types {' and '.join(labelled)} each have a label; keep that of one type")
+        return self
+
+    @model_validator(mode="after")
+    def _check_link_job(self) -> Self:
+        if self.links != LinkTables() and not self.predicts_links:
+            raise ValueError("links only applies with task: link; set that task or remove the key")
+        if self.predicts_links and abs(math.fsum(self.fractions) - 1) > 1e-9:
+            raise ValueError("with task: link, the fractions must sum to 1, since all other links train; change them")
+        return self
+
+
+def _is_link_task(task: Any) -> bool:
+    return isinstance(task, str) and task in TASKS and TASKS[task].labels == "link"

@@ -24,6 +24,7 @@ Key = tuple[str, ...]
 UNTYPED: Key = ("model", "args")
 # Here a lone value is short for `{path: value}`, so that it merges with the table's other keys.
 TABLES = (("data", "edges"), ("data", "nodes"))
+NAMED_TABLES = (("data", "edge_types"), ("data", "node_types"))  # The same holds for each entry under these.
 _MERGE = "tag:yaml.org,2002:merge"
 
 MAX_BYTES = 2_000_000  # of the file, and of its text with every alias written out
@@ -201,7 +202,7 @@ class Document:
             except (ValueError, OverflowError, LookupError, AttributeError):
                 kind = node.tag.rpartition(":")[2]
                 raise UserError(f"{self.place(key)}: {node.value!r} is not a valid {kind}. Quote it.") from None
-        return {"path": node.value} if key in TABLES else node.value
+        return {"path": node.value} if key in TABLES or key[:-1] in NAMED_TABLES else node.value
 
     def _mapping(self, node: yaml.MappingNode, key: Key, override: str | None) -> dict[str, Any]:
         def place(name: yaml.Node) -> str:

@@ -10,6 +10,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from gtscale.config.fields import inner_sections
+
 _TABLE = "path features header separator decimal encoding"
 # By the dotted name of the section. Never add to these, and never reorder them in the schema.
 _FIRST_RELEASE = {
@@ -40,4 +42,6 @@ def left_out_of_hash(section: BaseModel, ignored: Container[str], name: str = ""
             excluded[key] = True
         elif isinstance(value, BaseModel):
             excluded[key] = left_out_of_hash(value, ignored, dotted)
+        elif sections := inner_sections(value):
+            excluded[key] = {x: left_out_of_hash(inner, ignored, f"{dotted}.{x}") for x, inner in sections.items()}
     return excluded

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from gtscale.config.data import SOURCES
-from gtscale.config.document import Document, Dumper, Key
-from gtscale.config.fields import schema_fields
+from gtscale.config.document import NAMED_TABLES, Document, Dumper, Key
+from gtscale.config.fields import ANY_NAME, schema_fields
 from gtscale.config.pinned import PINNED, check_pinned, pinned_keys, spells_out_defaults, with_pins
 from gtscale.config.schema import Config
 from gtscale.errors import UserError
@@ -96,6 +96,8 @@ def dump_config(config: Config) -> str:
     """
     values = config.model_dump(by_alias=True)
     values["data"] = {key: value for key, value in values["data"].items() if value is not None}
+    if not config.data.predicts_links:
+        del values["data"]["links"]
     if not config.objects.digests:
         del values["objects"]
     if (cluster := config.parallel.cluster) and os.path.isfile(cluster):  # noqa: PTH113 (never raises)
@@ -139,7 +141,7 @@ def _drop_replaced_source(document: Document) -> None:
 def _explain_all(errors: list[ErrorDetails], document: Document) -> str:
     # A misspelt key also leaves the right one missing: that is one mistake.
     misspelt = {error["loc"][:-1] for error in errors if error["type"] == "extra_forbidden"}
-    known = set(schema_fields(Config))
+    known = _known_keys(document)
     lines: dict[Key, str] = {}
     for error in errors:
         if error["type"] == "missing" and error["loc"][:-1] in misspelt:
@@ -153,6 +155,18 @@ def _explain_all(errors: list[ErrorDetails], document: Document) -> str:
             return "\n".join([*lines.values(), "There are more mistakes after these."])
         lines[key] = f"{document.place(key)}: {_explain(error, key, known)}"
     return "\n".join(lines.values())
+
+
+def _known_keys(document: Document) -> set[str]:
+    """Return the schema's dotted keys, with the names that the document gives its types in place of `ANY_NAME`."""
+    schema, data = set(schema_fields(Config)), document.values.get("data")
+    known = {key for key in schema if ANY_NAME not in key}
+    for _, kind in NAMED_TABLES:
+        names = data.get(kind) if isinstance(data, dict) else None
+        for name in names if isinstance(names, dict) else ():
+            inner = (key.replace(ANY_NAME, name) for key in schema if key.startswith(f"data.{kind}."))
+            known |= {f"data.{kind}.{name}", *inner}
+    return known
 
 
 def _explain(error: ErrorDetails, key: Key, known: set[str]) -> str:

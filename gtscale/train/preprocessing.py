@@ -12,5 +12,5 @@ from gtscale.train.tasks import make_task
 
 def preprocessing_of(config: Config, dataset: Dataset, transforms: Transforms) -> Preprocessing:
     task = make_task(config, dataset, torch.device("cpu"))
-    sizes = ModelSizes.of(config, dataset, task.head_width(dataset))
+    sizes = ModelSizes.of(config, dataset, task.output_width(config, dataset))
     return Preprocessing(graph=dataset.fingerprint, sizes=sizes._asdict(), task=task.state(), transforms=transforms)

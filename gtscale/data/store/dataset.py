@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gtscale.data.arrays import row_chunks
+from gtscale.data.graph_types import GraphTypes
+from gtscale.data.links import Links
 from gtscale.data.report import Report
 from gtscale.data.store.checksums import Checksums
 
@@ -38,7 +40,7 @@ class Dataset:
         sources: `[edges]`, the node that each edge comes from. They ascend within one node's incoming edges.
         features: `[nodes, width]`, dense or sparse.
         edge_features: `[edges, width]` in the order of `sources`, or None.
-        task: The kind of labels: "multiclass", "binary", "multilabel" or "regression".
+        task: The kind of labels: "multiclass", "binary", "multilabel" or "regression". It is "link" for a link job.
         labels: `[nodes, targets]`: a class index, flags of 0 and 1, or values. NaN means no label.
         classes: The classes as the user spelled them, by index. It is empty for multilabel and regression.
         targets: The names of the label columns.
@@ -49,6 +51,8 @@ class Dataset:
         report: The figures that `gtscale prepare` prints.
         warnings: Sentences about whatever in the source looks like a mistake.
         weight_map: If the one edge feature is a standardised weight, the factor and the term that undo its centring.
+        types: The types of the nodes and edges, or None if the graph has none.
+        links: The links to train on and to score, or None unless the task is "link". No node then has a label.
 
     Example:
         >>> from gtscale.config import DataConfig
@@ -78,6 +82,8 @@ class Dataset:
     _ids: tuple[NDArray[np.int64], NDArray[np.uint8]] | int = 0
     _checksums: Checksums | None = None
     weight_map: list[float] | None = None
+    types: GraphTypes | None = None
+    links: Links | None = None
 
     @property
     def num_nodes(self) -> int:
@@ -100,8 +106,8 @@ class Dataset:
         return Transforms.read(self.folder / FILE) if (self.folder / FILE).exists() else None
 
     def class_counts(self) -> dict[str, int]:
-        """Return how many nodes have each class, or each flag of a multilabel task. Regression has no classes."""
-        if self.task == "regression":
+        """Return how many nodes have each class, or each flag of a multilabel task. Other tasks have no classes."""
+        if self.task in ("regression", "link"):
             return {}
         if self.task == "multilabel":
             counts = sum((chunk == 1).sum(0) for chunk in row_chunks(self.labels))
@@ -110,12 +116,15 @@ class Dataset:
         return dict(zip(self.classes, np.bincount(known, minlength=len(self.classes)).tolist(), strict=True))
 
     def ids(self, start: int = 0, stop: int | None = None) -> pa.Array:
-        """Return the ids of nodes `start` to `stop`: text as the user spelled it, or else row numbers."""
+        """Return the ids of nodes `start` to `stop`: text as the user spelled it, or else row numbers in a type."""
         import pyarrow as pa
 
         start, stop, _ = slice(start, stop).indices(self.num_nodes)
         if isinstance(self._ids, int):
-            return pa.array(np.arange(start, stop) + self._ids)
+            rows = np.arange(start, stop)
+            if self.types is not None:
+                rows -= np.array(self.types.node_bounds)[self.types.types_of(rows)]
+            return pa.array(rows + self._ids)
         offsets, text = map(pa.py_buffer, self._ids)
         return pa.LargeStringArray.from_buffers(self.num_nodes, offsets, text)[start:stop]
 
