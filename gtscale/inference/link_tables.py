@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gtscale.data.pairs import read_pairs
 from gtscale.errors import UserError
 from gtscale.parallel.across_nodes import fetch
 from gtscale.train.tasks.link.pairs import directed_links
@@ -34,6 +33,8 @@ class LinkTables:
 
     def of_pairs(self, path: Path) -> Iterator[dict[str, Any]]:
         """Score the pairs of a table in its order. Only the main rank reads the file."""
+        from gtscale.data.readers.tables.pairs import read_pairs
+
         job, score = self._job, self._task.scorer(self._embeddings, self._part)
         batches = read_pairs(path, self._trainer.dataset, self._trainer.config.data)
         rounds = (x[:, start : start + _ROUND_PAIRS] for x in batches for start in range(0, x.shape[1], _ROUND_PAIRS))
@@ -59,7 +60,7 @@ class LinkTables:
         own = links.target_nodes[job.rank * size : (job.rank + 1) * size]
         targets = torch.arange(own.start, own.stop, device=job.device)
         table = fetch(self._embeddings, targets, self._part)
-        known = directed_links((links.train, links.val, links.test), links.symmetric, 1, own).to(job.device)
+        known = directed_links(self._task.known_links(), links.symmetric, 1, own).to(job.device)
         step = max(1, _ROUND_PAIRS // size)
         for start in range(links.source_nodes.start, links.source_nodes.stop, step):
             stop = min(start + step, links.source_nodes.stop)

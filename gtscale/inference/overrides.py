@@ -12,12 +12,8 @@ from gtscale.train.consistency import describe, differences
 from gtscale.train.unused_keys import unused_in_launch
 
 _SAME_MEANING = {"model.kernel", "model.dropout", "model.attention_dropout"}
-_FEATURE_KEYS = " ".join(
-    [
-        "standardize featureless expander encodings.degree encodings.random_walk encodings.laplacian",
-        *(f"{table}.{key}" for table in ("nodes", "edges") for key in ("features", "categorical", "dates", "text")),
-    ]
-)
+_FEATURE_KEYS = "standardize featureless expander encodings.degree encodings.random_walk encodings.laplacian"
+_COLUMN_KEYS = "features categorical dates text"
 
 
 def check_meaning(config: Config, dataset: Dataset, run: SavedRun, new_graph: bool) -> list[str]:
@@ -45,13 +41,14 @@ def check_meaning(config: Config, dataset: Dataset, run: SavedRun, new_graph: bo
 def unused_overrides(config: Config, own: Config, job: Job, new_graph: bool) -> list[str]:
     """Return warnings about the overrides that have turned the run's `own` config into `config` in vain."""
     for_training = {key for key in schema_fields(Config) if key.startswith("train.")}
-    for_training -= {"train.precision", "train.device"}
+    for_training -= {"train.precision", "train.device", "train.threshold"}
     if config.model.class_ is not None:
         for_training.remove("train.seed")
     for_training |= {"model.dropout", "model.attention_dropout", "parallel.recompute", "parallel.rebalance"}
     reasons = unused_in_launch(config, job) | dict.fromkeys(for_training, "no training takes place")
     if new_graph:
-        reasons |= because("a new graph gets the features that the run was trained on", "data", _FEATURE_KEYS)
+        for section, keys in {"data": _FEATURE_KEYS, **dict.fromkeys(config.data.tables, _COLUMN_KEYS)}.items():
+            reasons |= because("a new graph gets the features that the run was trained on", section, keys)
         reasons |= because("no split is drawn for a new graph", "data", "fractions")
     else:
         reasons |= because("predictions keep the run's split", "data", "split fractions")

@@ -108,8 +108,7 @@ class Predictor:
         types = self.dataset.types
         if types is None or types.labelled_type is None or self.dataset.links is not None:
             return range(self.dataset.num_nodes)
-        place = types.node_types.index(types.labelled_type)
-        return range(*types.node_bounds[place : place + 2])
+        return types.nodes_of(types.labelled_type)
 
     def predictions(self, request: Request) -> Chunks:
         """Run the model, and return the table's rows on every rank. Nodes come in the order of the graph."""
@@ -152,8 +151,7 @@ class Predictor:
         """Return the columns of a link run's embeddings, for the nodes from `start` on."""
         stop, columns = start + len(embeddings), {}
         if (types := self.dataset.types) is not None:
-            places = np.searchsorted(types.node_bounds, np.arange(start, stop), side="right") - 1
-            columns["type"] = pa.array(types.node_types).take(places)
+            columns["type"] = pa.array(types.node_types).take(types.types_of(np.arange(start, stop)))
         columns["id"] = self.dataset.ids(start, stop)
         return columns | named_columns("embedding", range(embeddings.shape[1]), embeddings.cpu())
 

@@ -83,7 +83,7 @@ def plan(path: Path | None, grid: Grid, out: Path) -> list[Point]:
         if (data := config.data.model_dump_json()) not in hashes:
             hashes[data] = _hashes(load(config.data, check_features=False))
         contents, validation_set = hashes[data]
-        if config.data.task == "link":  # A score against more negatives is that of a harder test.
+        if config.data.predicts_links:  # A score against more negatives is that of a harder test.
             validation_set += f" {config.train.eval_negatives}"
         folder = out / f"run-{_job_hash(config, contents)}"
         points.append(Point(values, config.model_copy(update={"output": folder}), folder, validation_set))

@@ -1,6 +1,6 @@
 """Scores the validation or test links and their negatives, a bounded round of pairs at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -22,22 +22,22 @@ Scorer = Callable[[Tensor, Tensor], Tensor]  # `score_pairs`, given only the sou
 class HeldOutLinks:
     """One rank's share of the links of the split "val" or "test", and their negatives. Every rank makes every call.
 
-    Where the data has no negatives, each link gets `drawn` of its own, which no seed changes. A link whose source is
-    linked to every target can get none, and is left out.
+    Where the data has no negatives, each link gets `drawn` of its own, which avoid the `known` links and which no seed
+    changes. A link whose source is linked to every target can get none, and is left out.
 
     Attributes:
         counts: The number of links on each rank.
     """
 
-    def __init__(self, links: Links, split: str, drawn: int, job: Job) -> None:
+    def __init__(self, links: Links, split: str, known: Iterable[np.ndarray], drawn: int, job: Job) -> None:
         self._job, self._given = job, getattr(links, f"{split}_negatives")
         self._is_shared = self._given is not None and self._given.ndim == 2
         self._negatives = drawn if self._given is None else self._given.shape[-1]
         pairs = getattr(links, split)
         if self._given is None:
             self._key, sources = make_key(split, "negatives").to(job.device), own_sources(links, job)
-            known = directed_links((links.train, links.val, links.test), links.symmetric, 0, sources)
-            self._sampler = NegativeSampler(known.to(job.device), sources, links.target_nodes)
+            taken = directed_links(known, links.symmetric, 0, sources)
+            self._sampler = NegativeSampler(taken.to(job.device), sources, links.target_nodes)
             pairs = self._tensor(pairs)
             if links.symmetric:  # The end that was stored first must not always be the one that stays.
                 pairs = pairs.sort(0).values

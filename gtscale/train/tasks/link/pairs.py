@@ -4,7 +4,7 @@ A rank takes the links of every `ranks`-th source, whoever owns that node. That 
 partition leaves all nodes of the sources' type on one rank.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gtscale.config import DataConfig
+from gtscale.data import Dataset
 from gtscale.data.links import Links
 from gtscale.runtime.job import Job
 
@@ -21,6 +23,23 @@ _CHUNK_LINKS = 2**22
 def pair_ids(pairs: Tensor) -> Tensor:
     """Return a number for each of the `[2, pairs]`, which is the same for a pair and its reverse."""
     return torch.minimum(*pairs) << 32 | torch.maximum(*pairs)
+
+
+def ends_of(dataset: Dataset, edges: NDArray[Any], relations: Iterable[int | None]) -> tuple[NDArray[Any], NDArray[Any]]:
+    """Return the `[2, edges]` ends of the stored `edges`, and whether each is of the `relations`, if it has any."""
+    pairs = np.stack([dataset.sources[edges], np.searchsorted(dataset.offsets, edges, side="right") - 1])
+    if dataset.types is None:
+        return pairs, np.ones(len(edges), bool)
+    return pairs, np.isin(dataset.types.edge_relations[edges], [index for index in relations if index is not None])
+
+
+def unscored_links(dataset: Dataset, config: DataConfig) -> Iterator[NDArray[Any]]:
+    """Yield the graph's links, in chunks, if a table names the training links. Otherwise they are all among those."""
+    assert dataset.links is not None
+    for start in range(0, 0 if config.links.train is None else dataset.num_edges, _CHUNK_LINKS):
+        edges = np.arange(start, min(start + _CHUNK_LINKS, dataset.num_edges))
+        pairs, is_link = ends_of(dataset, edges, [dataset.links.relation])
+        yield pairs[:, is_link]
 
 
 def own_sources(links: Links, job: Job) -> range:

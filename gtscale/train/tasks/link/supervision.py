@@ -13,7 +13,7 @@ from torch import Tensor
 from gtscale.data import Dataset
 from gtscale.kernels.dropout import dropout
 from gtscale.parallel.shard import Shard
-from gtscale.train.tasks.link.pairs import pair_ids
+from gtscale.train.tasks.link.pairs import ends_of, pair_ids
 
 _CHUNK_EDGES = 2**20
 _NO_LINK = -1
@@ -45,22 +45,12 @@ def _is_drawn(ids: Tensor, share: float, key: Tensor, channel: int = 0) -> Tenso
 
 def _ids_of_edges(part: Shard, dataset: Dataset) -> Tensor:
     """Return the `pair_ids` of the shard's edges, with `_NO_LINK` for loops and for the edges of other relations."""
+    assert dataset.links is not None
+    relations = dataset.links.relation, dataset.links.reverse_relation
     ids = torch.empty(part.block.num_edges, dtype=torch.int64)
     for start in range(0, len(ids), _CHUNK_EDGES):
         stop = min(start + _CHUNK_EDGES, len(ids))
         edges = np.arange(start, stop) if part.edge_ids is None else part.edge_ids[start:stop].cpu().numpy()
-        sources, targets = dataset.sources[edges], np.searchsorted(dataset.offsets, edges, side="right") - 1
-        is_link = sources != targets
-        if dataset.types is not None:
-            is_link &= np.isin(dataset.types.edge_relations[edges], _relations_of_links(dataset))
-        pairs = torch.from_numpy(np.stack([sources, targets]))
-        ids[start:stop] = pair_ids(pairs).where(torch.from_numpy(is_link), _NO_LINK)
+        pairs, is_link = map(torch.from_numpy, ends_of(dataset, edges, relations))
+        ids[start:stop] = pair_ids(pairs).where(is_link & (pairs[0] != pairs[1]), _NO_LINK)
     return ids.to(part.device)
-
-
-def _relations_of_links(dataset: Dataset) -> list[int]:
-    """Return the relation that is predicted, and its reverse if the graph has one."""
-    assert dataset.types is not None and dataset.links is not None and dataset.links.relation is not None
-    source, name, target = predicted = dataset.types.relations[dataset.links.relation]
-    both = predicted, (target, f"rev_{name}", source)
-    return [index for index, relation in enumerate(dataset.types.relations) if tuple(relation) in both]

@@ -1,6 +1,6 @@
 """The task `link`: the model embeds every node, and a decoder scores pairs of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from gtscale.runtime.job import Job
 from gtscale.train.tasks.base import Targets, Task
 from gtscale.train.tasks.link.evaluation import HeldOutLinks, Scorer
 from gtscale.train.tasks.link.negatives import NegativeSampler
-from gtscale.train.tasks.link.pairs import directed_links, own_sources, pair_ids
+from gtscale.train.tasks.link.pairs import directed_links, own_sources, pair_ids, unscored_links
 from gtscale.train.tasks.link.ranking import RankingCard
 from gtscale.train.tasks.link.scoring import score_pairs
 from gtscale.train.tasks.link.supervision import choose_links, hide_links
@@ -119,14 +119,23 @@ class Link(Task):
     def targets(self, split: str, nodes: NDArray[np.int64], job: Job) -> Targets:
         no_nodes = torch.empty(0, dtype=torch.int64, device=self.device), torch.empty(0, 0, device=self.device), None
         if split != "train":
-            held_out = HeldOutLinks(self.links, split, self._config.train.eval_negatives, job)
+            held_out = HeldOutLinks(self.links, split, self.known_links(), self._config.train.eval_negatives, job)
             return EvaluationLinks(*no_nodes, held_out.counts, links=held_out)
         sources = own_sources(self.links, job)
-        links = directed_links([self.links.train], self.links.symmetric, 0, sources).to(self.device)
-        sampler = NegativeSampler(links, sources, self.links.target_nodes)  # It knows nothing of the held-out links.
+        links, known = (
+            directed_links(splits, self.links.symmetric, 0, sources).to(self.device)
+            for splits in ([self.links.train], unscored_links(self.dataset, self._config.data))
+        )
+        # Avoiding the held-out links too would tell the model which they are.
+        sampler = NegativeSampler(torch.cat([links, known], 1), sources, self.links.target_nodes)
         links = links[:, (links[0] != links[1]) & (sampler.choices(links[0]) > 0)]
         counts = [int(count) for count in job.all_gather(links.shape[1])[0]]
         return TrainingLinks(*no_nodes, counts, links=links, ids=pair_ids(links), sampler=sampler)
+
+    def known_links(self) -> Iterator[NDArray[np.int64]]:
+        """Yield every link that the data gave, as `[2, links]`."""
+        yield from (self.links.train, self.links.val, self.links.test)
+        yield from unscored_links(self.dataset, self._config.data)
 
     def draw(self, targets: Targets, part: Shard, key: Tensor) -> tuple[Targets, Shard]:
         assert isinstance(targets, TrainingLinks)
