@@ -97,7 +97,7 @@ def sddmm(q: Tensor, k: Tensor, graph: Graph | Shard) -> Tensor:
     part = as_shard(graph)
     q, k = _operands(part, q, k=k)
     dtype = sum_type(q.dtype) if _autocast_type(q) else q.dtype
-    q, k = part.to_block(q, k)
+    q, k = part.ends_to_block(q, k)
     return part.block.sddmm(q, k, dtype)
 
 
@@ -148,7 +148,7 @@ def spmm(weights: Tensor, v: Tensor, graph: Graph | Shard) -> Tensor:
     (v,) = _operands(part, None, v=v)
     share = part.head_slice(v.shape[1])
     check_edge_tensor(part, "weights", weights, share.stop - share.start)
-    out = part.block.spmm(_edge_weights(part, weights, v.dtype), *part.to_block(v))
+    out = part.block.spmm(_edge_weights(part, weights, v.dtype), *part.sources.to_block(v))
     return part.to_owners(out, v.shape[1])
 
 
@@ -188,7 +188,7 @@ def attend(
     if att is not None:
         v = k.new_empty(len(k), heads, 0)
     # The queries travel apart, so that an edge gathers a key and a value with nothing between them.
-    (k, v), (q,) = part.to_block(k, v), part.to_block(q)
+    (k, v), (q,) = part.sources.to_block(k, v), part.to_block(q)
     nodes = Nodes(q, k, v, edge_query, key, _own_heads(part, att, q.dtype))
     if fused:
         out, edge_out = part.block.attention(nodes, edges, scoring, projection)
@@ -216,7 +216,7 @@ def attention_weights(
     heads = q.shape[1]
     edge_query, edge_attr = _edge_operands(part, q, edge_query, edge_attr)
     scoring = _scoring(part, q, scale, negative_slope, dropout)
-    q, k = part.to_block(q, k)
+    q, k = part.ends_to_block(q, k)
     nodes = Nodes(q, k, k[..., :1], edge_query, key, _own_heads(part, att, q.dtype))
     edges = Edges(edge_attr, part.edge_mask, part.global_edge_ids)
     return at_targets(unfused_attention(part.block, nodes, edges, scoring)[1], heads, part)
@@ -231,7 +231,7 @@ def aggregate(x: Tensor, part: Shard, weights: Tensor | None = None) -> Tensor:
     if weights is not None:
         weights = weights[:, None]
         check_edge_tensor(part, "edge_weight", weights, 1)
-    (channels,) = part.to_block(x)
+    (channels,) = part.sources.to_block(x)
     out = part.block.spmm(_edge_weights(part, weights, x.dtype), channels.transpose(1, 2))
     return part.to_owners(out.transpose(1, 2), x.shape[1])[..., 0]
 

@@ -13,7 +13,7 @@ from gtscale.config import Config, load_config
 from gtscale.data import Dataset
 from gtscale.data.report import Report
 from gtscale.kernels.graph import Graph
-from gtscale.parallel.strategies import Request, host_graph
+from gtscale.parallel.strategies import Request, host_graph, one_node_set
 from gtscale.partition.partition import assigned
 from gtscale.runtime.collectives import Collectives
 from gtscale.runtime.job import Job
@@ -27,12 +27,20 @@ def planned_request(
     graph: Graph | Dataset, request: Request, given: Any, collectives: Collectives, device: torch.device
 ) -> Request:
     """Return `request` with the strategy that is predicted to be fastest. Every rank must call it."""
+    if not one_node_set(graph, request) or request.sample_groups > 1:
+        raise ValueError(
+            'the planner prices no bipartite graph and no sample groups: name a strategy, such as "gp-halo", in place '
+            'of "auto"'
+        )
     config = _job_config(request, given)
     if collectives.size == 1:  # All strategies are then the same.
         return request._replace(strategy="gp-ag", head_groups=None)
     with TemporaryDirectory() as scratch, torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
         dataset = _as_dataset(graph, Path(scratch)) if isinstance(graph, Graph) else graph
-        if not isinstance(owners := request.partition_spec, str):
+        owners = request.partition_spec
+        if shared := request.targets or request.sources:
+            owners = np.repeat(np.arange(collectives.size), shared.counts)[shared.positions()]
+        if not isinstance(owners, str):
             assigned(owners, dataset.num_nodes, collectives.size)  # This refuses a wrong one in the script's terms.
             np.save(path := Path(scratch, "owners.npy"), owners)
             config = config.model_copy(update={"parallel": config.parallel.model_copy(update={"assignment": path})})

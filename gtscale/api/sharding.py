@@ -28,23 +28,35 @@ def shard(
     send_inputs: bool = False,
     wire: torch.dtype | None = None,
     config: str | PathLike[str] | Mapping[str, Any] | None = None,
+    sources: Shard | None = None,
+    targets: Shard | None = None,
+    sample_groups: int | None = None,
 ) -> Shard:
     """Return this rank's shard of `graph`. Every rank of `group` calls it with the same graph and options.
 
     Args:
-        graph: The whole graph. The shard keeps no more of it than its strategy needs. Of a prepared graph from
-            `gtscale.data.load`, each rank reads only the edges of its own share.
+        graph: The whole graph, which may be bipartite. The shard keeps no more of it than its strategy needs. Of a
+            prepared graph from `gtscale.data.load`, each rank reads only the edges of its own share.
         strategy: "gp-ag", "gp-a2a", "gp-halo", "gp-2d", or "auto" for the one that the planner predicts to be
-            fastest on these ranks. The first rank prints its choice.
+            fastest on these ranks. The first rank prints its choice. "auto" takes no bipartite graph and no sample
+            groups.
         heads: The model's head count, a hint for the shape of the "gp-2d" grid. Layers may differ from it.
-        group: The process group, by default torch's default one. Without either, the job is this process alone.
-        partition: "balanced", "equal", "locality", "metis", "clusters", or the rank of each node, `[nodes]`.
+        group: The process group, by default that of `sources` or `targets`, or else torch's default one. Without any,
+            the job is this process alone.
+        partition: "balanced", "equal", "locality", "metis", "clusters", or the rank of each node, `[nodes]`. In a
+            bipartite graph those nodes are the targets, or the sources if `targets` is given.
         device: Where the shard lives, by default where the graph does. A prepared graph is on the CPU.
         head_groups: For "gp-2d", how many ranks share a node group's heads.
         send_inputs: Send a layer's input and project K and V on arrival, for half the bytes.
         wire: `torch.bfloat16` rounds what is sent between ranks. Sums stay fp32.
         config: For "auto", the path or the dict of a config whose `model` is like the script's. By default the
             planner prices the built-in model, with `heads` heads of 16 channels.
+        sources: Another shard, whose nodes are this graph's sources. They keep their owners and their order.
+        targets: The same for the targets. If a graph has as many sources as targets, either of the two serves for
+            both, unless `partition` is given too.
+        sample_groups: Into how many groups of consecutive ranks to divide the job. Each group holds the whole graph
+            between its ranks, and takes the samples `part.samples`. It defaults to the number that `sources` or
+            `targets` has, or else to 1.
 
     Returns:
         The `Shard` to pass to operators and layers in place of the graph, with the rows `x[part.nodes]`.
@@ -62,13 +74,34 @@ def shard(
         >>> q = k = v = torch.randn(3, 2, 8)[part.nodes]
         >>> gtscale.attention(q, k, v, part).shape
         torch.Size([3, 2, 8])
+        >>> bipartite = gtscale.Graph.from_edge_index(torch.tensor([[0, 4], [1, 1]]), (5, 3))
+        >>> gtscale.shard(bipartite, "gp-halo", targets=part).source_nodes
+        tensor([0, 1, 2, 3, 4])
     """
     if strategy != "auto" and config is not None:
         raise ValueError(f'config is only read by the strategy "auto", and not by {strategy!r}')
     request = strategies.Request(strategy, heads, partition, head_groups, bool(send_inputs), wire)
+    for name, other in {"sources": sources, "targets": targets}.items():
+        if other is not None:
+            group, sample_groups = _ranks_of(other, name, group, sample_groups)
+            request = request._replace(**{name: other.partition})  # type: ignore[arg-type]
+    request = request._replace(sample_groups=1 if sample_groups is None else sample_groups)
     collectives, device = strategies.agree(graph, request, group, device)
     if strategy == "auto":
         from gtscale.api.shard_plan import planned_request
 
         request = planned_request(graph, request, config, collectives, device)
     return strategies.shard_as_requested(graph, request, collectives, device)
+
+
+def _ranks_of(
+    other: Shard, name: str, group: dist.ProcessGroup | None, sample_groups: int | None
+) -> tuple[dist.ProcessGroup | None, int]:
+    """Return the process group and the number of sample groups of `other`, which any that are given must equal."""
+    if not isinstance(other, Shard):
+        raise TypeError(f"{name} must be a shard, not {type(other).__name__}")
+    if group not in (None, other.job.group):
+        raise ValueError(f"the shard in {name}= belongs to another process group")
+    if sample_groups not in (None, other.samples.step):
+        raise ValueError(f"the shard in {name}= has {other.samples.step} sample groups, not {sample_groups}")
+    return other.job.group, other.samples.step

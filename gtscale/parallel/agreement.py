@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from gtscale.kernels.csr import Csr
+from gtscale.partition.partition import Partition
 from gtscale.runtime.collectives import Collectives
 
 
@@ -29,6 +30,8 @@ def require_same(collectives: Collectives, device: torch.device, values: dict[st
 def _checksum(value: object) -> int:
     if isinstance(value, Csr):  # Each rank may list the edges in its own order.
         value = value.num_edges, value.fingerprint()
+    if isinstance(value, Partition):
+        value = value.bounds, value.order
     if isinstance(value, tuple):
         value = [_checksum(part) for part in value]
     return zlib.crc32(np.ascontiguousarray(value).data if isinstance(value, np.ndarray) else str(value).encode())

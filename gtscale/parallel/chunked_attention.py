@@ -44,12 +44,12 @@ def chunked_attention(q: Tensor, k: Tensor, v: Tensor, part: Shard, scoring: Sco
 class _ChunkedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Shard, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        assert part.heads is not None
-        exchange, heads, csr = part.heads, q.shape[1], part.block.local
+        exchange, of_sources, heads, csr = part.heads, part.sources.heads, q.shape[1], part.block.local
+        assert exchange is not None and of_sources is not None
         before, own_first, own_last, after = _chunks(csr, part.own_rows)
         own_heads, half = part.head_slice(heads), own_first.csr.num_rows
 
-        columns, queries = exchange.start_to_block([k, v], heads), exchange.start_to_block([q], heads)
+        columns, queries = of_sources.start_to_block([k, v], heads), exchange.start_to_block([q], heads)
         k, v = columns()
         outputs = _empty_outputs(csr.num_rows, v)
         out = outputs.out if outputs.rounded is None else outputs.rounded
@@ -79,13 +79,13 @@ class _ChunkedAttention(torch.autograd.Function):
     def backward(ctx: Any, d_result: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         out, lse, q, k, v = ctx.saved_tensors
         d_result = v.new_zeros(ctx.shape) if d_result is None else d_result
-        exchange, heads = ctx.part.heads, d_result.shape[1]
+        exchange, of_sources, heads = ctx.part.heads, ctx.part.sources.heads, d_result.shape[1]
         (d_out,) = exchange.start_to_block([d_result], heads)()
         problem = _problem(q, k, v, ctx.part.block.local, ctx.scoring)
         column_type = wire_type(k.dtype, exchange.wire) or k.dtype
         dq, dkv = attention_backward(d_out, None, out, None, lse, column_type, False, False, *problem)[:2]
         del d_out
-        columns = exchange.start_to_owners(side_by_side(dkv, [k.shape[1:], v.shape[1:]]), heads, k.dtype)
+        columns = of_sources.start_to_owners(side_by_side(dkv, [k.shape[1:], v.shape[1:]]), heads, k.dtype)
         queries = exchange.start_to_owners([dq], heads)
         del dq, dkv
         dk, dv = columns()

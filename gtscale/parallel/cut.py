@@ -23,14 +23,13 @@ class HostGraph(NamedTuple):
 class BlockEdges(NamedTuple):
     """The edges into one node group, as the offsets and columns of a local and a remote piece."""
 
-    local: tuple[NDArray[np.int64], NDArray[np.int32]]  # Its columns count from the group's first row.
-    remote: tuple[NDArray[np.int64], NDArray[np.int32]]  # Its columns are positions in the partition's order.
+    local: tuple[NDArray[np.int64], NDArray[np.int32]]  # Its columns count from the group's first source.
+    remote: tuple[NDArray[np.int64], NDArray[np.int32]]  # Its columns are positions in the sources' order.
     edge_ids: NDArray[np.integer]  # of the local edges, then the remote ones
 
 
-def cut_block(graph: HostGraph, partition: Partition, start: int, stop: int) -> BlockEdges:
-    """Return the edges into the nodes at positions `start` to `stop`, split by whether their source is one of them."""
-    rows = partition.nodes(start, stop)
+def cut_block(graph: HostGraph, rows: NDArray[np.int64], partition: Partition, start: int, stop: int) -> BlockEdges:
+    """Return the edges into the nodes `rows`. Those from the sources at positions `start` to `stop` are local."""
     starts = graph.offsets[rows]
     offsets = np.concatenate([[0], np.cumsum(graph.offsets[rows + 1] - starts)])
     positions = None if partition.order is None else partition.positions()

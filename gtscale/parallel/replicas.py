@@ -22,12 +22,12 @@ def sync_parameters(module: nn.Module, part: Shard) -> None:
         >>> gtscale.sync_parameters(model, gtscale.shard(graph))
     """
     tensors = [*module.parameters(), *module.buffers()]
-    if part.collectives.size == 1 or not tensors:
+    if part.job.size == 1 or not tensors:
         return
     if any(nn.parameter.is_lazy(x) for x in tensors):
         raise ValueError("the model has lazy parameters (in_channels=-1), so run one forward pass first")
     raw = torch.cat([x.reshape(-1).view(torch.uint8).to(part.device) for x in tensors])
-    part.collectives.all_reduce(raw if part.collectives.rank == 0 else raw.zero_())
+    part.job.all_reduce(raw if part.job.rank == 0 else raw.zero_())
     for x, piece in zip(tensors, raw.split([x.nbytes for x in tensors]), strict=True):
         x.copy_(piece.clone().view(x.dtype).view(x.shape))
 
@@ -54,7 +54,7 @@ def sync_gradients(module: nn.Module, part: Shard) -> None:
         tensor([[3.]])
     """
     parameters = [p for p in module.parameters() if p.requires_grad]
-    if part.collectives.size == 1 or not parameters:
+    if part.job.size == 1 or not parameters:
         return
     grads = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
     sparse_here = [i for i, grad in enumerate(grads) if grad.is_sparse]
@@ -63,8 +63,8 @@ def sync_gradients(module: nn.Module, part: Shard) -> None:
     for i in unused_here:
         used[i] = 0
     for i in sparse_here:  # So the sum is below 1 if, and only if, no rank's gradient is dense.
-        grads[i], used[i] = grads[i].to_dense(), 0.5 / part.collectives.size
-    flat = part.collectives.all_reduce(torch.cat([*(grad.reshape(-1) for grad in grads), used]))
+        grads[i], used[i] = grads[i].to_dense(), 0.5 / part.job.size
+    flat = part.job.all_reduce(torch.cat([*(grad.reshape(-1) for grad in grads), used]))
     *sums, used = flat.split([*(grad.numel() for grad in grads), len(parameters)])
     torch._foreach_copy_(grads, [total.view(grad.shape) for total, grad in zip(sums, grads, strict=True)])
     for i in sorted(unused_here + sparse_here):  # Only these rare cases read a value back from the device.
@@ -80,5 +80,5 @@ def _rows_used(total: Tensor, own: Tensor | None, part: Shard) -> Tensor:
     listed = total.new_zeros(len(total), dtype=torch.int32)
     if own is not None:
         listed[own.coalesce().indices()[0]] = 1
-    rows = part.collectives.all_reduce(listed).nonzero()[:, 0]
+    rows = part.job.all_reduce(listed).nonzero()[:, 0]
     return torch.sparse_coo_tensor(rows[None], total[rows], total.shape, is_coalesced=True, check_invariants=False)

@@ -10,12 +10,11 @@ from torch import Tensor
 from gtscale.kernels.csr import compress
 from gtscale.parallel.block import Block
 from gtscale.parallel.cut import HostGraph
-from gtscale.parallel.exchange.all_gather import AllGather
 from gtscale.parallel.exchange.halo import Halo
 from gtscale.parallel.shard import Shard
 from gtscale.parallel.sources import edge_ids, edges_into, fetch, source_ids
 from gtscale.parallel.split_block import SplitBlock
-from gtscale.parallel.strategies import Layout, make_shard
+from gtscale.parallel.strategies import layout_of, make_shard
 
 
 class _Reversed(NamedTuple):
@@ -35,6 +34,8 @@ def reverse(part: Shard, edge_tensor: Tensor | None) -> tuple[Shard, Tensor | No
 
     Every rank must call it, since each edge now belongs to the node group of its source.
     """
+    if part.is_bipartite:
+        raise ValueError("a bipartite shard cannot be reversed: make another from the reversed edges")
     block = part.block
     if not isinstance(block, SplitBlock):
         return replace(part, block=Block(block.local.transposed(with_edge_ids=True))), edge_tensor
@@ -47,7 +48,8 @@ def reverse(part: Shard, edge_tensor: Tensor | None) -> tuple[Shard, Tensor | No
 def _build(part: Shard, block: SplitBlock) -> _Reversed:
     partition, collectives = part.partition, part.collectives
     assert partition is not None
-    head_groups = 1 if part.heads is None else len(part.heads.counts)
+    layout = layout_of(part)
+    head_groups = layout.head_groups
     edges, ids = edges_into(part, 0, block.local.num_rows), source_ids(part)
     sources, targets = ids[edges.sources], ids[edges.targets]
 
@@ -63,8 +65,6 @@ def _build(part: Shard, block: SplitBlock) -> _Reversed:
 
     csr = compress(targets, sources, partition.bounds[-1], partition.bounds[-1])
     graph = HostGraph(csr.offsets.numpy(), csr.indices.numpy(), csr.ids_of(0, csr.num_edges).numpy())
-    strategy = "gp-ag" if isinstance(block.exchange, AllGather) else "gp-2d"
-    layout = Layout(strategy, head_groups, block.send_inputs, block.exchange.wire)
     made = make_shard(graph, partition, layout, collectives, part.device)
     assert made.edge_ids is not None
     return _Reversed(made.block, ids[made.edge_ids], route, made.edge_ids.to(part.device))

@@ -23,17 +23,23 @@ def watch(partition: Partition) -> None:
     _orders[partition] = zlib.crc32(partition.nodes(0, bounds[-1]).data, zlib.crc32(bounds.data))
 
 
+def tell_apart(*partitions: Partition) -> None:
+    """Stop watching partitions of equally many nodes that the user has shown to be meant to differ."""
+    for partition in partitions:
+        _orders.pop(partition, None)
+
+
 def note_use(partition: Partition | None, group: object) -> None:
     """Warn if the computation under way on the process group has used the same nodes in another order."""
     if partition is None or torch.compiler.is_compiling() or partition not in _orders:
         return
     earlier = _in_use.get(key := _key(partition, group), partition)
     _in_use[key] = partition
-    if _orders[earlier] != _orders[partition]:
+    if earlier in _orders and _orders[earlier] != _orders[partition]:
         warn_at_caller(
             f"two shards of {partition.bounds[-1]:,} nodes are used together, but their rows belong to different "
-            "nodes. If a tensor passes from one to the other, give both the same partition: 'equal', or a rank for "
-            "each node"
+            "nodes. If a tensor passes from one to the other, give both the same partition: make the second with "
+            "sources=first and targets=first"
         )
 
 

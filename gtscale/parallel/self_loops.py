@@ -1,6 +1,7 @@
 """Gives every node of a shard exactly one self-loop, as GAT, AGNN and GCN need.
 
-A loop's source is its own row, so only the local edges change and nothing travels.
+A loop's source is its own row, so only the local edges change and nothing travels. In a bipartite graph, as in
+PyG, a loop joins a source and a target of the same id. Another rank may own that source, so the block is cut anew.
 """
 
 from collections.abc import Iterator
@@ -10,10 +11,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gtscale.kernels.csr import Csr
+from gtscale.kernels.csr import Csr, compress
 from gtscale.parallel.block import Block
+from gtscale.parallel.cut import HostGraph
 from gtscale.parallel.edge_sums import in_degrees, sum_edges
 from gtscale.parallel.shard import Shard
+from gtscale.parallel.sources import edge_ids, edges_into, source_ids
+from gtscale.parallel.strategies import layout_of, make_shard
 
 _CHUNK_EDGES = 2**18
 
@@ -41,7 +45,9 @@ class Loops(NamedTuple):
 @torch.compiler.disable
 def with_self_loops(part: Shard) -> tuple[Shard, Loops]:
     """Return the shard with one self-loop on each node, and its `Loops`. Edge dropout spares the loops."""
-    loops = part.block.local.derived("self loops", lambda: _build(part))
+    loops = part.block.local.derived(
+        "self loops", lambda: _build_bipartite(part) if part.is_bipartite else _build(part)
+    )
     mask = part.edge_mask
     if mask is not None:
         mask = loops.extend(mask, mask.new_ones(len(loops.replaced)))
@@ -85,13 +91,34 @@ def _build(part: Shard) -> Loops:
     indices[ends], origin[ends] = nodes.int(), (edges + nodes).to(origin.dtype)
     torch.arange(old.num_edges, edges, out=origin[local:])
 
-    edge_ids = torch.empty(len(origin), dtype=torch.int64)
-    for ids, old_ids in zip(edge_ids.split(_CHUNK_EDGES), origin.split(_CHUNK_EDGES), strict=True):
+    global_ids = torch.empty(len(origin), dtype=torch.int64)
+    for ids, old_ids in zip(global_ids.split(_CHUNK_EDGES), origin.split(_CHUNK_EDGES), strict=True):
         ids.copy_(old_ids)
         if part.edge_ids is not None and edges:
             ids.copy_(part.edge_ids[ids.clamp(max=edges - 1)])  # The loops get theirs below.
-    edge_ids[ends.cpu()] = part.total_edges + part.block_nodes[: len(nodes)].long()
-    return Loops(replace(part.block, local=Csr(offsets, indices, None, old.num_columns)), edge_ids, origin, replaced)
+    global_ids[ends.cpu()] = part.total_edges + part.block_nodes[: len(nodes)].long()
+    return Loops(replace(part.block, local=Csr(offsets, indices, None, old.num_columns)), global_ids, origin, replaced)
+
+
+def _build_bipartite(part: Shard) -> Loops:
+    """Cut a new block from this one's edges and the loops. Every rank must call it."""
+    of_sources, of_targets, nodes = part.sources.partition, part.partition, part.block_nodes
+    assert of_sources is not None and of_targets is not None
+    edges = edges_into(part, 0, len(nodes))
+    sources, rows, positions = source_ids(part)[edges.sources].cpu(), edges.targets.cpu(), edges.positions.cpu()
+    is_loop, looped = sources == nodes[rows], (nodes < of_sources.bounds[-1]).nonzero()[:, 0]
+    replaced = torch.full_like(nodes, -1).scatter_reduce_(0, rows[is_loop], positions[is_loop], "amax")
+
+    def with_loops(of_edges: Tensor, of_loops: Tensor) -> Tensor:
+        return torch.cat([of_edges[~is_loop], of_loops[looped]])
+
+    csr = compress(with_loops(sources, nodes), with_loops(nodes[rows], nodes), part.total_nodes, of_sources.bounds[-1])
+    graph = HostGraph(csr.offsets.numpy(), csr.indices.numpy(), csr.ids_of(0, csr.num_edges).numpy())
+    made = make_shard(graph, of_targets, layout_of(part), part.collectives, part.device, of_sources)
+    order = slice(None) if made.edge_ids is None else made.edge_ids
+    origin = with_loops(positions, part.block.num_edges + torch.arange(len(nodes)))[order]
+    global_ids = with_loops(edge_ids(part, edges.positions).cpu(), part.total_edges + nodes)[order]
+    return Loops(made.block, global_ids, origin.to(part.device), replaced.to(part.device))
 
 
 def _chunks(csr: Csr) -> Iterator[tuple[Tensor, Tensor, Tensor]]:

@@ -24,7 +24,8 @@ class Shard:
     """One rank's part of a graph, as `gtscale.shard` returns it. Operators and layers take it in place of a `Graph`.
 
     On a shard, node tensors hold the rows `nodes`, and edge tensors hold the rows `edges` and the heads
-    `head_slice(heads)`. A shard never changes: rebalancing makes a new one.
+    `head_slice(heads)`. On a bipartite shard `nodes` are the targets, and the sources' tensors hold the rows
+    `source_nodes`. A shard never changes: rebalancing makes a new one.
 
     Example:
         >>> import torch, gtscale
@@ -37,7 +38,7 @@ class Shard:
     """
 
     block: Block
-    collectives: Collectives
+    collectives: Collectives  # of the ranks that divide the graph between them
     partition: Partition | None = None  # If None, this rank has all the nodes, in the order of their ids.
     heads: HeadExchange | None = None  # If None, this rank computes every head.
     node_ids: Tensor | None = None  # `nodes`; None when they count up from 0
@@ -47,6 +48,8 @@ class Shard:
     loss_rows: Tensor | None = None  # the block's rows that a training step's loss reads, if known
     is_pruned: bool = False  # whether rows outside the loss may be missing or wrong
     table_rows: int | None = None  # the length of a model's own tensors that have a row for each node, if known
+    source_side: "Shard | None" = None  # `sources`, if they have a partition of their own
+    all_groups: Collectives | None = None  # of the ranks of all sample groups, if there are several
 
     @property
     def device(self) -> torch.device:
@@ -57,6 +60,27 @@ class Shard:
     def nodes(self) -> Tensor:
         """The ids of this rank's nodes, `[own nodes]`, in the order of the rows of its node tensors."""
         return torch.arange(self.num_nodes, device=self.device) if self.node_ids is None else self.node_ids
+
+    @property
+    def source_nodes(self) -> Tensor:
+        """The ids of this rank's sources, `[own sources]`, in the order of the rows of the sources' tensors.
+
+        They are `nodes`, unless the shard is bipartite.
+        """
+        return torch.arange(self.num_sources, device=self.device) if self.partition is None else self.sources.nodes
+
+    @property
+    def sources(self) -> "Shard":
+        """A shard whose nodes are `source_nodes`: this one, or one without edges if this one is bipartite.
+
+        Pass it where the sources' rows are meant: to dropout or `fetch`, or as the `targets` of another shard.
+        """
+        return self if self.source_side is None else self.source_side
+
+    @property
+    def samples(self) -> slice:
+        """The samples of a batch that this rank takes: every `sample_groups`-th, from its own group's number on."""
+        return slice(self.job.rank // self.collectives.size, None, self.job.size // self.collectives.size)
 
     @property
     def edges(self) -> Tensor:
@@ -103,9 +127,9 @@ class Shard:
         """
         total = values.sum(dtype=torch.float64)
         both = torch.stack([total.detach(), total.new_full((), values.numel())])
-        all_total, count = self.collectives.all_reduce(both)
+        all_total, count = self.job.all_reduce(both)
         mean = (total - total.detach() + all_total) / count.clamp(min=1)
-        row_order.end_computation(self.partition, self.collectives.group)
+        self._end_computation()
         return self._as_loss(mean.to(torch.promote_types(values.dtype, torch.float32)))
 
     def once(self, term: Tensor) -> Tensor:
@@ -127,9 +151,9 @@ class Shard:
             >>> (part.mean(losses) + part.once(weight.square())).item()
             10.0
         """
-        if self.collectives.size == 1 or isinstance(term, GlobalLoss):
+        if self.job.size == 1 or isinstance(term, GlobalLoss):
             return term
-        return self._as_loss(_Share.apply(term, self.collectives.size))
+        return self._as_loss(_Share.apply(term, self.job.size))
 
     def gather(self, rows: Tensor) -> Tensor:
         """Collect every rank's rows on every rank, without a gradient. Every rank must call it.
@@ -157,7 +181,7 @@ class Shard:
                 "gtscale.fetch or gtscale.reduce. If you only read the result, detach the rows first"
             )
         row_order.note_use(self.partition, self.collectives.group)
-        row_order.end_computation(self.partition, self.collectives.group)
+        self._end_computation()
         if self.partition is None:
             return rows.detach()
         whole = self.collectives.concatenate(rows.detach(), self.partition.counts)
@@ -167,9 +191,22 @@ class Shard:
 
     def __repr__(self) -> str:
         where = f"rank {self.collectives.rank} of {self.collectives.size}"
-        return f"Shard({where}, nodes={self.num_nodes}, edges={self.block.num_edges}, device='{self.device}')"
+        if self.all_groups is not None:
+            where += f" in sample group {self.samples.start} of {self.samples.step}"
+        nodes = (self.num_sources, self.num_nodes) if self.is_bipartite else self.num_nodes
+        return f"Shard({where}, nodes={nodes}, edges={self.block.num_edges}, device='{self.device}')"
 
     # The rest serves operators and layers, and is not part of the public interface.
+
+    @property
+    def job(self) -> Collectives:
+        """The collectives of all ranks that train one model, in whichever sample group they are."""
+        return self.collectives if self.all_groups is None else self.all_groups
+
+    @property
+    def is_bipartite(self) -> bool:
+        """Whether the sources have a partition of their own."""
+        return self.source_side is not None
 
     @property
     def num_nodes(self) -> int:
@@ -181,7 +218,7 @@ class Shard:
 
     @property
     def num_sources(self) -> int:
-        return self.block.local.num_columns if self.heads is None else self.num_nodes
+        return self.block.local.num_columns if self.heads is None else self.sources.num_nodes
 
     @property
     def own_rows(self) -> slice:
@@ -207,6 +244,12 @@ class Shard:
     def to_block(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         return tensors if self.heads is None else self.heads.to_block(*tensors)
 
+    def ends_to_block(self, of_targets: Tensor, of_sources: Tensor) -> tuple[Tensor, ...]:
+        """Move a tensor of each end of the edges to the block, in one all-to-all if the ends are the same nodes."""
+        if self.source_side is None:
+            return self.to_block(of_targets, of_sources)
+        return *self.to_block(of_targets), *self.source_side.to_block(of_sources)
+
     def to_owners(self, x: Tensor, heads: int) -> Tensor:
         return x if self.heads is None else self.heads.to_owners(x, heads)
 
@@ -215,8 +258,12 @@ class Shard:
         ones = torch.ones(self.block.num_edges, 1, dtype=torch.bfloat16, device=self.device)
         return replace(self, edge_mask=dropout(ones, self.global_edge_ids, key, rate, 0)[:, 0] != 0)
 
+    def _end_computation(self) -> None:
+        for side in (self, self.sources):
+            row_order.end_computation(side.partition, self.collectives.group)
+
     def _as_loss(self, x: Tensor) -> Tensor:
-        return x if self.collectives.size == 1 or torch.compiler.is_compiling() else as_global_loss(x)
+        return x if self.job.size == 1 or torch.compiler.is_compiling() else as_global_loss(x)
 
 
 class _Share(torch.autograd.Function):
@@ -235,7 +282,8 @@ class _Share(torch.autograd.Function):
 def as_shard(graph: Graph | Shard) -> Shard:
     """Return a shard as it is, and a whole graph as the shard of a job of one rank."""
     if isinstance(graph, Shard):
-        row_order.note_use(graph.partition, graph.collectives.group)
+        for side in (graph, graph.sources):
+            row_order.note_use(side.partition, graph.collectives.group)
         return graph
     if not isinstance(graph, Graph):
         raise TypeError(f"expected a Graph or a shard, not {type(graph).__name__} (see Graph.from_edge_index)")

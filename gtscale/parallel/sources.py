@@ -44,8 +44,8 @@ def edge_ids(part: Shard, positions: Tensor) -> Tensor:
 
 
 def source_rows(x: Tensor, part: Shard) -> Tensor:
-    """Turn `[own nodes, ...]` into `[sources, ...]`, differentiably. Every rank must call it."""
-    rows, heads, block = x.reshape(len(x), x.shape[1:].numel()), part.heads, part.block
+    """Turn `[own sources, ...]` into `[sources, ...]`, differentiably. Every rank must call it."""
+    rows, heads, block = x.reshape(len(x), x.shape[1:].numel()), part.sources.heads, part.block
     if heads is not None:  # A copy for each member stands in for the heads, so that each receives whole rows.
         heads = heads if x.is_floating_point() else replace(heads, wire=None)
         rows = heads.to_block(rows[:, None].expand(-1, len(heads.counts), -1))[0][:, 0]
@@ -59,7 +59,7 @@ def source_ids(part: Shard) -> Tensor:
     """Return the global id of each source. Every rank must call it."""
     if part.node_ids is None:
         return torch.arange(part.num_sources, device=part.device)
-    return part.block.local.derived("source ids", lambda: source_rows(part.nodes.long(), part))
+    return part.block.local.derived("source ids", lambda: source_rows(part.source_nodes.long(), part))
 
 
 def at_targets(values: Tensor, heads: int, part: Shard) -> tuple[Tensor, Tensor]:
@@ -80,7 +80,7 @@ def at_targets(values: Tensor, heads: int, part: Shard) -> tuple[Tensor, Tensor]
 
 
 def sum_at_sources(weights: Tensor, part: Shard) -> Tensor:
-    """Sum the `[edges]` weights of the edges that leave each of this rank's nodes. Every rank must call it."""
+    """Sum the `[edges]` weights of the edges that leave each of this rank's sources. Every rank must call it."""
     block = part.block
     ones = weights.new_ones(block.local.num_rows, 1, 1)
     own, *remote = (
@@ -89,7 +89,7 @@ def sum_at_sources(weights: Tensor, part: Shard) -> Tensor:
     )
     if isinstance(block, SplitBlock):
         own = own + _Return.apply(replace(block.exchange, wire=None), len(own), *remote)
-    return own[part.own_rows, 0]
+    return own[part.sources.own_rows, 0]
 
 
 def fetch(rows: Tensor, exchange: Exchange) -> Tensor:

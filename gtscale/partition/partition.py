@@ -40,6 +40,11 @@ class Partition:
             positions[self.order] = positions.copy()
         return positions
 
+    def same_as(self, other: "Partition") -> bool:
+        """Tell whether both give every rank the same nodes in the same order."""
+        count = self.bounds[-1]
+        return self.bounds == other.bounds and np.array_equal(self.nodes(0, count), other.nodes(0, count))
+
 
 def partition_nodes(
     offsets: NDArray[np.int64],

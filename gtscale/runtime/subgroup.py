@@ -15,6 +15,7 @@ from gtscale.runtime.collectives import (
     PointToPoint,
     backend_device,
     backend_of,
+    connect,
     group_from_backend,
 )
 
@@ -38,10 +39,7 @@ class Subgroup:
             return cls(job, size)
         if backend_of(job.group, device).name() not in ("nccl", "gloo"):
             return cls(job, size)
-        by_size = _groups.setdefault(job.group, {})
-        if size not in by_size:
-            by_size[size] = _new_group(job.group, size, device)
-        return cls(job, size, by_size[size])
+        return cls(job, size, _group_of(job.group, size, device))
 
     @property
     def rank(self) -> int:
@@ -54,6 +52,24 @@ class Subgroup:
         before = [0] * (self.job.rank - self.rank)
         after = [0] * (self.job.size - len(before) - self.size)
         return self.job.all_to_all(x, [*before, *send, *after], [*before, *receive, *after])
+
+
+def split(job: Collectives, groups: int, device: torch.device) -> Collectives:
+    """Divide the job into `groups` of consecutive ranks, and return this one's collectives. Every rank must call it."""
+    if job.group is None or groups == 1:
+        return job
+    if groups == job.size:
+        return Collectives()
+    if (backend := backend_of(job.group, device).name()) not in ("nccl", "gloo"):
+        raise ValueError(f"sample groups need the backend nccl or gloo, not {backend}")
+    return connect(_group_of(job.group, job.size // groups, device), device)
+
+
+def _group_of(parent: dist.ProcessGroup, size: int, device: torch.device) -> dist.ProcessGroup:
+    by_size = _groups.setdefault(parent, {})
+    if size not in by_size:
+        by_size[size] = _new_group(parent, size, device)
+    return by_size[size]
 
 
 def _new_group(parent: dist.ProcessGroup, size: int, device: torch.device) -> dist.ProcessGroup:

@@ -62,6 +62,10 @@ def unpack_bipartite(x: Features, graph: Adjacency, size: Size = None) -> tuple[
     if not all(isinstance(rows, Tensor) and rows.dim() == 2 for rows in given):
         raise ValueError("x must be a [nodes, channels] tensor, or a pair of them for sources and targets")
     refuse_tangents(*given)
+    if isinstance(x, Tensor) and isinstance(graph, Shard) and graph.is_bipartite:
+        raise ValueError(
+            "a bipartite shard needs a layer that takes the pair (x_source[part.source_nodes], x_target[part.nodes])"
+        )
     return sources, targets, shard_for(graph, sources, targets, size)
 
 
@@ -73,9 +77,10 @@ def shard_for(graph: Adjacency, sources: Tensor, targets: Tensor | None, size: S
         sizes = len(sources), len(sources) if num_targets is None else num_targets
         graph = _graph_of(graph, sizes if graph.layout == torch.strided else (graph.shape[1], graph.shape[0]))
     part = as_shard(cast("Graph | Shard", graph))
-    hint = "" if part.partition is None else ": pass x[part.nodes]"
-    for rows, nodes in ((targets, part.num_nodes), (sources, part.num_sources)):
+    source_ids = "source_nodes" if part.is_bipartite else "nodes"
+    for rows, nodes, ids in ((targets, part.num_nodes, "nodes"), (sources, part.num_sources, source_ids)):
         if rows is not None and len(rows) != nodes:
+            hint = "" if part.partition is None else f": pass x[part.{ids}]"
             raise ValueError(f"x has {len(rows)} rows, but the graph has {nodes} nodes here{hint}")
     if size[0] not in (None, part.num_sources) or size[1] not in (None, part.num_nodes):
         raise ValueError(f"size is {size}, but there are {part.num_sources} sources and {part.num_nodes} targets here")
