@@ -36,7 +36,7 @@ def predict(
         typer.Option(help="For a link run: write this many best new links for each source.", show_default=False),
     ] = None,
 ) -> None:
-    """Write every node's prediction, or the scores of links, from a run's best weights: in this process, or under torchrun."""
+    """Write predictions for nodes or links from a run's best weights: in this process, or under torchrun."""
     from gtscale.inference import predict
     from gtscale.runtime.job import join
 

@@ -59,13 +59,13 @@ class Request(NamedTuple):
             raise UserError(f"--labels is for labels of nodes, but {run} predicts links. Leave it out.")
         elif len(flags) != 1:
             raise UserError(
-                f"{run} predicts links. Give exactly one of --pairs FILE to score pairs, --top-k K for each node's best "
-                "new links, and --embeddings. In Python these are pairs=, top_k= and embeddings=True."
+                f"{run} predicts links. Give exactly one of --pairs FILE to score pairs, --top-k K for each node's "
+                "best new links, and --embeddings. In Python these are pairs=, top_k= and embeddings=True."
             )
         if self.top_k is not None and self.top_k < 1:
             raise UserError(f"--top-k is {self.top_k}. Give a number of at least 1.")
         if self.pairs is not None and not self.pairs.exists():
-            raise UserError(f"{self.pairs} does not exist. Give --pairs a table with a source and a target in each row.")
+            raise UserError(f"{self.pairs} does not exist. Give --pairs a table of sources and targets.")
 
 
 class Predictor:

@@ -66,8 +66,14 @@ def _errors(run: Run) -> list[Panel]:
     if ranking := found.ranking:
         links = f"{found.nodes:,} {quality.split_name(found.split)} links"
         return [
-            Panel("Hits@K", charts.hits(ranking), note=f"The share of the {links} in the top K. The dashed line is chance."),
-            Panel("Ranks", charts.ranks(ranking), note=f"Where each link stands among {quality.negatives_text(ranking)}."),
+            Panel(
+                "Hits@K",
+                charts.hits(ranking),
+                note=f"The share of the {links} in the top K. The dashed line is chance.",
+            ),
+            Panel(
+                "Ranks", charts.ranks(ranking), note=f"Where each link stands among {quality.negatives_text(ranking)}."
+            ),
         ]
     if residuals := found.residuals:
         nodes = f"{sum(residuals.counts):,} {quality.split_name(found.split)} nodes"

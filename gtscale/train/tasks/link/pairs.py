@@ -25,7 +25,9 @@ def pair_ids(pairs: Tensor) -> Tensor:
     return torch.minimum(*pairs) << 32 | torch.maximum(*pairs)
 
 
-def ends_of(dataset: Dataset, edges: NDArray[Any], relations: Iterable[int | None]) -> tuple[NDArray[Any], NDArray[Any]]:
+def ends_of(
+    dataset: Dataset, edges: NDArray[Any], relations: Iterable[int | None]
+) -> tuple[NDArray[Any], NDArray[Any]]:
     """Return the `[2, edges]` ends of the stored `edges`, and whether each is of the `relations`, if it has any."""
     pairs = np.stack([dataset.sources[edges], np.searchsorted(dataset.offsets, edges, side="right") - 1])
     if dataset.types is None:

@@ -102,7 +102,9 @@ class Link(Task):
     def require_examples(dataset: Dataset) -> None:
         assert dataset.links is not None
         if not (dataset.links.train[0] != dataset.links.train[1]).any():
-            raise UserError(f"{dataset.name} has no training link between two nodes. Give more edges, or hold out fewer.")
+            raise UserError(
+                f"{dataset.name} has no training link between two nodes. Give more edges, or hold out fewer."
+            )
 
     def warnings(self, split: str) -> list[str]:
         if not getattr(self.links, split).size:
