@@ -415,7 +415,7 @@ class DataConfig(Section):
         if len(given) != 1:
             found = " and ".join(given) or "none"
             raise ValueError(
-                f"give exactly one of name, path and edges, or edge_types for a typed graph (found {found})"
+                f"give exactly one of name, path and edges (found {found}); for a typed graph, give edge_types"
             )
         if self.synthetic is not None and self.name != "synthetic":
             raise ValueError("synthetic only applies with name: synthetic; set that name or remove the key")

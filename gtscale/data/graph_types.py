@@ -1,5 +1,6 @@
 """The node types and relations of a typed graph, which is stored and trained as one flattened graph."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -45,4 +46,15 @@ class GraphTypes:
 def reverse_of(relation: Relation) -> Relation:
     """Return the relation that holds the reverse edges of one between two types. It is named as PyG names it."""
     source, name, target = relation
-    return target, name.removeprefix("rev_") if name.startswith("rev_") else f"rev_{name}", source
+    return target, f"rev_{name}", source
+
+
+def mirror_of(relation: Relation, relations: Iterable[Relation]) -> Relation | None:
+    """Return the one of `relations` that is named as the reverse of `relation`, or after which that is named."""
+    return next((x for x in relations if x == reverse_of(relation) or reverse_of(x) == relation), None)
+
+
+def relation_text(relation: Relation) -> str:
+    """Return a relation as reports and messages show it, such as "writes (author -> paper)"."""
+    source, name, target = relation
+    return f"{name} ({source} -> {target})"

@@ -1,8 +1,17 @@
 """Random numbers as hashes, which unlike NumPy's generators give the same stream in every version."""
 
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
 import numpy as np
 
-from gtscale.data.arrays import Array
+from gtscale.data.arrays import Array, chunk_slices
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 def seeded_hash(keys: Array, seed: int) -> Array:
@@ -13,6 +22,13 @@ def seeded_hash(keys: Array, seed: int) -> Array:
 def node_hashes(num_nodes: int, seed: int) -> Array:
     """Return 64 random bits for each node."""
     return seeded_hash(np.arange(num_nodes, dtype=np.uint64), seed)
+
+
+def id_hashes(ids: pa.Array) -> Iterator[Array]:
+    """Yield 64 bits for each of the text `ids`, a chunk at a time. Unlike its number, they do not depend on its row."""
+    for chunk in chunk_slices(len(ids), 16):
+        spelled = ids[chunk].cast("large_binary").to_pylist()
+        yield np.frombuffer(b"".join([hashlib.blake2s(id_, digest_size=8).digest() for id_ in spelled]), "<u8")
 
 
 def _splitmix64(x: Array) -> Array:

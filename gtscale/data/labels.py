@@ -43,6 +43,8 @@ def from_array(values: Array, nodes: int, kind: str, unlabelled: tuple[str, ...]
     `values` is `[nodes]` text or numbers, or `[nodes, targets]` numbers. NaN, the values in `unlabelled`, and a single
     negative number beside class 0 mean that a node has no label. `where` names the array in messages.
     """
+    if kind == "link":
+        return absent(nodes)
     if values.dtype.kind in "US" and values.shape in ((nodes,), (nodes, 1)):
         text = np.char.decode(values.ravel(), errors="backslashreplace") if values.dtype.kind == "S" else values.ravel()
         codes, classes = _class_codes(text, ~np.isin(text, ["", *unlabelled]))

@@ -11,6 +11,7 @@ MAX_NODES = 2**31 - 1  # Edges name their source in 32 bits.
 MAX_WIDTH = 2**24
 MAX_EDGE_WIDTH = 2**12
 MAX_CLASSES = 2**16
+MAX_RELATIONS = 2**15 - 1  # Edges name their relation in 16 bits.
 
 # Degrees, offsets, labels and masks are held whole while a graph is prepared.
 _BYTES_PER_NODE = 64

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from gtscale.data.arrays import Array
+
 
 @dataclass(frozen=True, eq=False)
 class Links:
@@ -34,3 +36,43 @@ class Links:
     relation: int | None
     symmetric: bool
     reverse_relation: int | None = None
+
+
+@dataclass(frozen=True)
+class StoredLinks:
+    """What a store's manifest says of its links. The fields that `Links` has too mean the same.
+
+    Attributes:
+        source_nodes: The first of those nodes, and the one after the last.
+        target_nodes: Likewise.
+        negatives_per_link: Under "val" and "test", how many negatives each link has, if it has its own.
+    """
+
+    source_nodes: list[int]
+    target_nodes: list[int]
+    relation: int | None
+    reverse_relation: int | None
+    symmetric: bool
+    negatives_per_link: dict[str, int]
+
+    def open(self, arrays: dict[str, Array]) -> Links:
+        """Return the links, as views of the store's `arrays`."""
+
+        def negatives(part: str) -> Array | None:
+            if (pairs := arrays.get(f"link_{part}_negatives")) is None:
+                return None
+            each = self.negatives_per_link.get(part)
+            return pairs.T if each is None else pairs.reshape(-1, each, 2).transpose(2, 0, 1)
+
+        return Links(
+            train=arrays["link_train"].T,
+            val=arrays["link_val"].T,
+            test=arrays["link_test"].T,
+            val_negatives=negatives("val"),
+            test_negatives=negatives("test"),
+            source_nodes=range(*self.source_nodes),
+            target_nodes=range(*self.target_nodes),
+            relation=self.relation,
+            symmetric=self.symmetric,
+            reverse_relation=self.reverse_relation,
+        )

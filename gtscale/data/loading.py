@@ -27,6 +27,8 @@ import numpy as np
 from gtscale.cache import cache_folder
 from gtscale.data import splits
 from gtscale.data.arrays import Array
+from gtscale.data.graph_types import GraphTypes
+from gtscale.data.links import StoredLinks
 from gtscale.data.locate import locate
 from gtscale.data.messages import plural
 from gtscale.data.report import Report
@@ -199,7 +201,7 @@ def _prepare(origin: Origin, config: DataConfig, folder: Path, recipe: str) -> _
                 return store
             raise OSError("what was written cannot be read back")
     except OSError as error:
-        if error.filename in map(str, origin.files):
+        if error.filename in map(str, origin.all_files):
             raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
         raise UserError(
             f"Cannot prepare {origin.name} in {folder.parent}: {error}. "
@@ -244,6 +246,10 @@ def _recipe(origin: Origin, config: DataConfig) -> str:
     source = [origin.reader, path, origin.undirected, origin.label_kind, origin.featureless]
     if origin.transforms is not None:
         source.append(origin.transforms.model_dump_json())
+    elif origin.draws_links:  # Unlike a split of the nodes, it changes the edges.
+        source.append([config.split, config.fractions])
+    if config.edge_types is not None:  # Their order numbers the nodes and the relations.
+        source.append([*(config.node_types or ()), *config.edge_types])
     return _digest([FORMAT, checksums.BLOCK_BYTES, dataset.SPARSE_ZEROS, source, options, *_revision(origin, config)])
 
 
@@ -255,9 +261,9 @@ def _revision(origin: Origin, config: DataConfig) -> list[int]:
 def _state(origin: Origin) -> str:
     """Hash the names, sizes and times of the source's files."""
     with explain_os_errors("read", "Put the file back."):
-        stats = [path.stat() for path in origin.files]
+        stats = [path.stat() for path in origin.all_files]
     # The change time also catches a copy that kept the size and the modification time.
-    return _digest([origin.files, [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]])
+    return _digest([origin.all_files, [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats]])
 
 
 def _digest(value: Any) -> str:
@@ -319,11 +325,20 @@ def _dataset(store: _Store, origin: Origin, config: DataConfig, folder: Path, su
         weight_map=manifest.weight_map,
         _ids=(nodes["id_offsets"], nodes["id_text"]) if "id_text" in nodes else manifest.first_id or 0,
         _checksums=sums,
+        types=None if manifest.types is None else _types(manifest.types, edges["edge_relations"]),
+        links=None if manifest.links is None else StoredLinks(**manifest.links).open(edges),
     )
+
+
+def _types(stored: dict[str, Any], edge_relations: Array) -> GraphTypes:
+    relations: Any = [tuple(relation) for relation in stored["relations"]]  # JSON has made lists of them.
+    return GraphTypes(**stored | {"relations": relations}, edge_relations=edge_relations)
 
 
 def _chosen_split(nodes: dict[str, Array], origin: Origin, config: DataConfig) -> tuple[Array, str]:
     """Return each node's split flags, and a phrase that says where they came from."""
+    if origin.label_kind == "link":  # Its split is of the links, and is stored.
+        return np.zeros(len(nodes["labelled"]), np.uint8), "random" if origin.draws_links else "given"
     given, labelled = nodes.get("splits"), nodes["labelled"]
     if origin.transforms is not None and (given is None or config.split >= len(given)):
         return np.zeros(len(labelled), np.uint8), "none"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from difflib import get_close_matches
+from os.path import commonpath
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -35,7 +36,8 @@ def locate(config: DataConfig) -> Origin:
     """Find the source's files, downloading those of a named set if they are absent."""
     with explain_os_errors("read", "Check the path and its permissions."):
         name, claim, entry = _find(config)
-    if config.integer_ids and claim.reader != "tables":
+    link_files = [file for key, path in config.links.paths.items() for file in table_parts(path, f"data.links.{key}")]
+    if config.integer_ids and claim.reader != "tables" and not link_files:
         raise UserError(f"data.integer_ids only applies to tables, and {name} is not read from one. Remove the key.")
 
     undirected, kind, featureless = config.undirected, label_kind(config.task), str(config.featureless)
@@ -46,7 +48,7 @@ def locate(config: DataConfig) -> Origin:
         undirected = bool(undirected)
     if featureless == "auto":
         featureless = "edges" if any(file.name == "edge-feat.csv.gz" for file in claim.files) else "degree"
-    return Origin(name, *claim, undirected, kind, featureless)
+    return Origin(name, *claim, undirected, kind, featureless, link_files=link_files)
 
 
 def on_disk(config: DataConfig) -> bool:
@@ -68,17 +70,17 @@ def on_disk(config: DataConfig) -> bool:
         return True
     if config.name is not None:
         return bool(_claim_under_root(config.name, config.root) or _users_archive(config.name, config.root))
-    tables = [table.path for table in (config.edges, config.nodes) if table is not None]
+    tables = [table.path for table in config.tables.values()]
     return all(path.exists() for path in ([config.path] if config.path else tables))
 
 
 def _find(config: DataConfig) -> tuple[str, _Claim, NamedSet | None]:
     """Return the graph's name, its files, and the named set that it is, if any."""
-    if config.edges is not None:
-        files = table_parts(config.edges.path, "data.edges.path")
-        if config.nodes is not None:
-            files += table_parts(config.nodes.path, "data.nodes.path")
-        return _stem(config.edges.path), _Claim("tables", config.edges.path, files), None
+    if tables := config.tables:
+        files = [file for key, table in tables.items() for file in table_parts(table.path, f"{key}.path")]
+        folders = [table.path.absolute().parent for table in tables.values()]
+        path = config.edges.path if config.edges else Path(commonpath(folders))
+        return _stem(path), _Claim("tables", path, files), None
     if config.path is not None:
         require_path(config.path, "data.path")
         if (claim := _claim_file(config.path) or _claim_folder(config.path)) is None:

@@ -41,6 +41,9 @@ class Report:
     encodings: dict[str, int] = field(default_factory=dict)  # The last of the features: each encoding's columns.
     expander_edges: int = 0  # They count in `edges`, but not in the degrees or the other figures.
     columns: list[list[str]] = field(default_factory=list)  # The key, name and description of each encoded column.
+    node_types: list[str] = field(default_factory=list)  # A line for each.
+    relations: list[str] = field(default_factory=list)
+    links: dict[str, str] = field(default_factory=dict)  # A link job's lines, which replace those about labels.
     class_counts: dict[str, int] = field(default_factory=dict)  # Only `gtscale prepare` takes the time to fill it in.
 
     def __str__(self) -> str:
@@ -57,11 +60,18 @@ class Report:
         )
         encodings = ", ".join(f"{width} {name}" for name, width in self.encodings.items())
         train, val, test = self.split_sizes
+        supervision = self.links or {
+            "labels": f"{self.labels}; {self.labelled:,} labelled, {self.nodes - self.labelled:,} unlabelled",
+            "classes": _classes(self.class_counts, self.labelled),
+            "split": f"{train:,} train, {val:,} val, {test:,} test ({self.split}; {self.overlapping:,} overlapping)",
+        }
         rows = {
             "graph": self.name,
             **{table: _lines(lines) for table, lines in self.tables.items()},
             "nodes": f"{self.nodes:,} ({self.isolated:,} isolated, {self.no_incoming:,} with no edge in)",
             "edges": f"{self.edges:,} ({edges}; {plural(self.self_loops, 'self-loop')})",
+            "node types": _NEXT_LINE.join(self.node_types),
+            "relations": _NEXT_LINE.join(self.relations),
             "in-degree": _degrees(self.in_degree),
             "out-degree": _degrees(self.out_degree),
             "expander": expander if self.expander_edges else "",
@@ -72,12 +82,10 @@ class Report:
             if self.edge_features
             else "none",
             "columns": _NEXT_LINE.join(f"{name!r} in {key}: {text}" for key, name, text in self.columns),
-            "labels": f"{self.labels}; {self.labelled:,} labelled, {self.nodes - self.labelled:,} unlabelled",
-            "classes": _classes(self.class_counts, self.labelled),
-            "split": f"{train:,} train, {val:,} val, {test:,} test ({self.split}; {self.overlapping:,} overlapping)",
+            **supervision,
             "store": self.store,
         }
-        return "\n".join(f"{key:<15}{text}" for key, text in rows.items() if text)
+        return "\n".join(f"{key:<14} {text}" for key, text in rows.items() if text)
 
 
 def _lines(lines: dict[str, int]) -> str:

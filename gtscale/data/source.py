@@ -8,7 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from gtscale.data.arrays import Array, as_matrix, chunk_slices, node_numbers
+from gtscale.data.graph_types import Relation
 from gtscale.data.labels import Labels
 from gtscale.errors import UserError
 
@@ -30,10 +33,12 @@ class Origin:
         path: The file or folder that the reader claimed.
         files: Every file that it reads.
         undirected: Whether to add reverse edges, or None if neither the user nor the named set says.
-        label_kind: How the labels are encoded: "multiclass", "binary", "multilabel", "regression" or "auto".
+        label_kind: How the labels are encoded: "multiclass", "binary", "multilabel", "regression" or "auto". With
+            "link", they are not read.
         featureless: What nodes without features get: "degree", "edges" or "constant".
         first_release: Whether to make the arrays that gtscale 0.1.0 made, flaws included, for a run that it trained.
         transforms: Those of a training graph, if they are to be applied to this one. None asks to fit them.
+        link_files: The files of the tables in `data.links`.
     """
 
     name: str
@@ -45,6 +50,16 @@ class Origin:
     featureless: str
     first_release: bool = False
     transforms: Transforms | None = None
+    link_files: list[Path] = field(default_factory=list)
+
+    @property
+    def all_files(self) -> list[Path]:
+        return self.files + self.link_files
+
+    @property
+    def draws_links(self) -> bool:
+        """Tell whether links are held out at random, since neither the config nor the source splits them."""
+        return self.label_kind == "link" and not self.link_files and self.reader != "ogbl" and self.transforms is None
 
 
 @dataclass
@@ -62,6 +77,8 @@ class NodeSet:
         lines: How many lines of each kind its table has, if it comes from one.
         columns: Which of that table's columns give the features.
         encoded: Chunks of the further features that those columns' categories, dates and text give.
+        node_type: The name of the type, or None in a graph without types.
+        ids_from_edges: Whether the nodes are only those that the edges name, so that tables of links may add more.
 
     Example:
         >>> import numpy as np
@@ -79,6 +96,25 @@ class NodeSet:
     lines: Counter[str] = field(default_factory=Counter)
     columns: Columns | None = None
     encoded: Iterable[csr_array] = ()
+    node_type: str | None = None
+    ids_from_edges: bool = False
+
+    @property
+    def noun(self) -> str:
+        """Return what messages call one of the nodes, such as "node" or "paper node"."""
+        return f"{self.node_type} node" if self.node_type else "node"
+
+    @property
+    def key(self) -> str:
+        """Return the config key of the set's table."""
+        return f"data.node_types.{self.node_type}" if self.node_type else "data.nodes"
+
+    def text_ids(self) -> pa.Array:
+        """Return each node's id as text, even if it is a row number."""
+        import pyarrow as pa
+
+        ids = pa.array(np.arange(self.count) + self.ids) if isinstance(self.ids, int) else self.ids
+        return ids.cast(pa.large_string())
 
 
 class EdgeChunk(NamedTuple):
@@ -87,6 +123,26 @@ class EdgeChunk(NamedTuple):
     sources: Array
     targets: Array
     features: Array | None = None
+
+
+@dataclass
+class LinkSplit:
+    """A given split of an edge set's links.
+
+    Attributes:
+        pairs: Chunks of `[pairs, 2]` node numbers under "val" and "test", and perhaps under "train", "val_negatives"
+            and "test_negatives".
+        where: For each of these, the file as a message should name it.
+        per_link: Whether each link has negatives of its own, which then follow one another. None leaves that open.
+        published: Whether it is a benchmark's split, whose flaws are reported but not refused.
+        recurring: Whether a held-out link is a later event, so that an edge between its ends is an earlier one.
+    """
+
+    pairs: dict[str, Iterable[Array]]
+    where: dict[str, str]
+    per_link: bool | None = None
+    published: bool = False
+    recurring: bool = False
 
 
 @dataclass
@@ -99,6 +155,8 @@ class EdgeSet:
         warnings: Sentences for the user, which `chunks` may add to while it is read.
         lines: How many lines of each kind its table has, if it comes from one.
         columns: Which of that table's columns give the features.
+        relation: In a typed graph, the source's type, the name and the target's type. Each end is numbered in its type.
+        links: The source's own split for link prediction, if it has one.
     """
 
     chunks: Iterable[EdgeChunk]
@@ -106,17 +164,29 @@ class EdgeSet:
     warnings: list[str] = field(default_factory=list)
     lines: Counter[str] = field(default_factory=Counter)
     columns: Columns | None = None
+    relation: Relation | None = None
+    links: LinkSplit | None = None
+
+    @property
+    def noun(self) -> str:
+        """Return what messages call one of the edges, such as "edge" or "writes edge"."""
+        return f"{self.relation[1]} edge" if self.relation else "edge"
+
+    @property
+    def key(self) -> str:
+        """Return the config key of the set's table."""
+        return f"data.edge_types.{self.relation[1]}" if self.relation else "data.edges"
 
     @classmethod
     def from_arrays(
-        cls, sources: Array, targets: Array, num_nodes: int, where: str, features: Array | None = None
+        cls, sources: Array, targets: Array, num_nodes: int | tuple[int, int], where: str, features: Array | None = None
     ) -> EdgeSet:
         """Cut whole arrays, which may be memory maps, into chunks, and check that every end is a node.
 
         Args:
             sources: `[edges]` node numbers.
             targets: `[edges]` node numbers.
-            num_nodes: The size of the node set.
+            num_nodes: The size of the node set, or the sizes of the sources' set and the targets'.
             where: The file or array, as a message should name it.
             features: `[edges]` or `[edges, width]` numbers.
 
@@ -133,10 +203,11 @@ class EdgeSet:
             raise UserError(f"{where} has {len(sources):,} sources but {len(targets):,} targets. Save as many of each.")
         features = None if features is None else as_matrix(features, len(sources), where)
         width = 0 if features is None else features.shape[1]
+        num_sources, num_targets = num_nodes if isinstance(num_nodes, tuple) else (num_nodes, num_nodes)
         chunks = (
             EdgeChunk(
-                node_numbers(sources[rows], num_nodes, where, rows.start),
-                node_numbers(targets[rows], num_nodes, where, rows.start),
+                node_numbers(sources[rows], num_sources, where, rows.start),
+                node_numbers(targets[rows], num_targets, where, rows.start),
                 None if features is None else features[rows],
             )
             for rows in chunk_slices(len(sources), width)

@@ -40,6 +40,18 @@ def named_edges(data):
     return sorted((ids[source], ids[target]) for source, target in edge_list(data))
 
 
+def typed_edges(data):
+    """For each relation, its sorted (source, target) pairs of ids. Each end must be of the relation's type."""
+    ids, types = data.ids().to_pylist(), data.types
+    targets = np.repeat(np.arange(data.num_nodes), np.diff(data.offsets))
+    found = {relation: [] for relation in types.relations}
+    for source, target, position in zip(data.sources.tolist(), targets.tolist(), types.edge_relations, strict=True):
+        relation = types.relations[position]
+        assert (source in types.nodes_of(relation[0]), target in types.nodes_of(relation[2])) == (True, True)
+        found[relation].append((ids[source], ids[target]))
+    return {relation: sorted(pairs) for relation, pairs in found.items()}
+
+
 def dense(features):
     return features.toarray() if sparse.issparse(features) else features
 

@@ -139,7 +139,7 @@ def test_the_file_is_checked_and_versioned(tmp_path):
     for damaged in (json.dumps(values | {"undirected": True}), path.read_text()[:-9], "[]"):
         with pytest.raises(UserError, match="is damaged"):
             Transforms.read(write(path, damaged))
-    transforms.model_copy(update={"version": 2}).write(path)
+    transforms.model_copy(update={"version": transforms.version + 1}).write(path)
     with pytest.raises(UserError, match="Upgrade gtscale"):
         Transforms.read(path)
 

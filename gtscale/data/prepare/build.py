@@ -3,41 +3,32 @@
 import hashlib
 import json
 import socket
-from collections.abc import Callable
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from gtscale.config import DataConfig
-from gtscale.data import labels, limits
-from gtscale.data.arrays import Array, chunk_slices
-from gtscale.data.messages import plural
-from gtscale.data.prepare.column_stats import ColumnStats
-from gtscale.data.prepare.edges import EdgeCounts, looks_one_way, write_edges
+from gtscale.data.arrays import Array
+from gtscale.data.prepare.edges import EdgeCounts, looks_one_way
 from gtscale.data.prepare.encodings import add_encodings
 from gtscale.data.prepare.expander import add_expander
-from gtscale.data.prepare.features import (
-    DERIVED_FROM,
-    StoredFeatures,
-    append_features,
-    derived_features,
-    write_features,
-)
+from gtscale.data.prepare.features import derived_features
+from gtscale.data.prepare.flatten import flatten
+from gtscale.data.prepare.hold_out import hold_out
 from gtscale.data.prepare.new_graph import match_training
-from gtscale.data.source import EdgeSet, NodeSet, Origin
+from gtscale.data.prepare.node_arrays import write_ids, write_labels
+from gtscale.data.prepare.set_writer import SetWriter, WrittenEdges, WrittenNodes
+from gtscale.data.prepare.source_graph import SourceGraph
+from gtscale.data.source import NodeSet, Origin
 from gtscale.data.store import checksums
 from gtscale.data.store.manifest import Manifest
-from gtscale.data.store.npy import row_writer, save_array
 from gtscale.data.transforms import schema
 from gtscale.data.transforms.columns import Columns
-from gtscale.data.transforms.label_encoding import LabelEncoding
 from gtscale.data.transforms.scaling import Scaling
 from gtscale.data.transforms.text import EmbeddedText, load_model
-from gtscale.errors import UserError
-from gtscale.registry.readers import READERS
 
 
 def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Manifest:
@@ -45,63 +36,48 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
 
     `scratch` must be on the same disk. If `origin` has transforms, they are applied, and nothing is fitted.
     """
-    nodes, edges = _read_sets(origin, config, scratch)
-    where, undirected, trained = str(origin.path), bool(origin.undirected), origin.transforms
-    limits.check_nodes(nodes.count, where)
-    limits.check_width(edges.width, f"The edge feature array of {where}", limits.MAX_EDGE_WIDTH)
+    graph = SourceGraph.read(origin, config, scratch)
+    where, trained = str(origin.path), origin.transforms
     if trained is not None:
-        match_training(nodes, edges, trained, where)
-    node_columns, edge_columns = nodes.columns or Columns(), edges.columns or Columns()
+        match_training(graph, trained, where)
+    held_out = hold_out(graph, origin, config, folder, scratch) if origin.label_kind == "link" else None
 
-    rounds_first = origin.first_release if trained is None else trained.rounds_first
-    new_stats = partial(ColumnStats, standardize=config.standardize, where=where, rounds_first=rounds_first)
-    edge_stats = new_stats(
-        edges.width, kind="edge", encoded=edge_columns.encoded_width, trained=trained.edge_scaling if trained else None
-    )
-    counts = write_edges(edges.chunks, nodes.count, edge_stats, undirected, folder, scratch)
-    featureless = origin.featureless if nodes.features is None and not node_columns.encoded_width else None
-    if featureless:
-        nodes.features = derived_features(featureless, counts, folder, where)
-    node_stats = partial(new_stats, kind="node", trained=trained.node_scaling if trained else None)
-    stats, node_scaling, stored = _write_node_features(nodes, node_stats, where, folder, scratch)
+    writer = SetWriter(origin, config, scratch)
+    if graph.is_typed:
+        counts, stored, layout, report = flatten(graph, writer, folder)
+    else:
+        counts = writer.write_edges(graph.edge_sets[None], graph.num_nodes, graph.undirected, folder)
+        derive = partial(derived_features, counts=counts, folder=folder, where=where, nodes=range(graph.num_nodes))
+        stored, layout, report = writer.write_nodes(graph.node_sets[None], derive, folder), {}, {}
     load_model.cache_clear()  # Training needs the memory that a text model has taken.
 
-    warnings = [*nodes.warnings, *edges.warnings, *stats.warnings(), *edge_stats.warnings()]
-    if not counts.given:
-        warnings.append(f"{where} holds no edges.")
-    if origin.undirected is None and looks_one_way(folder):
-        warnings.append(
-            "The edges seem to run one way only, so a node sees just those that point at it. "
-            "Set data.undirected=true to add the reverse edges, or false if that is meant."
-        )
-    chosen, label_encoding = _write_labels(nodes, origin, config, warnings, folder)
-    if nodes.splits is not None:
-        save_array(folder / "splits.npy", np.atleast_2d(nodes.splits))  # A vector is one split.
-    if not isinstance(nodes.ids, int):
-        _write_ids(nodes.ids, folder, with_hashes=nodes.splits is None)
+    written: list[WrittenNodes | WrittenEdges] = [*writer.node_sets, *writer.edge_sets]
+    warnings = list(dict.fromkeys(warning for x in written for warning in x.source.warnings))
+    warnings += [warning for x in written for warning in x.stats.warnings()]
+    warnings += _doubts_about_edges(graph, counts, origin, folder)
+    labels = write_labels(graph, origin, config, warnings, folder)
+    first_id = write_ids(graph, labels.needs_lots, where, folder)
 
-    meaning: dict[str, Any] = {"task": chosen.kind, "classes": chosen.classes, "targets": chosen.targets}
-    if weight_map := trained.weight_map if trained else edge_stats.weight_map():
+    meaning: dict[str, Any] = labels.encoding.model_dump()
+    if weight_map := trained.weight_map if trained else _weight_map(graph, writer):
         meaning["weight_map"] = weight_map
-    tables = {name: dict(lines) for name, lines in (("edge table", edges.lines), ("node table", nodes.lines)) if lines}
-    encoders = {"nodes": node_columns.encoders, "edges": edge_columns.encoders}
-    described = [[f"{table}.{x.key}", x.name, str(x)] for table, found in encoders.items() for x in found]
-    report = {
-        **_topology(counts),
-        # gtscale 0.1.0 shares the stores that are made by its rules, and refuses a key that it does not know.
-        **({"tables": tables} if tables and not origin.first_release else {}),
-        **({"columns": described} if described else {}),
-        "undirected": undirected,
-        **stored._asdict(),
-        "features_from": DERIVED_FROM.get(featureless or "", "given")
+    if graph.is_typed:
+        meaning["types"] = layout | {"labelled_type": labels.node_type}
+    if held_out is not None:
+        meaning["links"], report["links"] = asdict(held_out.stored), held_out.lines
+    report |= _topology(counts) | _tables(written, origin) | stored._asdict()
+    report |= {
+        "undirected": graph.undirected,
+        "features_from": ("each type's own, and a constant" if graph.is_typed else writer.node_sets[0].features_from)
         + (", standardised" if config.standardize else ""),
-        "missing_features": stats.missing,
-        "edge_features": edge_stats.width,
-        "missing_edge_features": edge_stats.missing,
-        "labels": "none" if np.isnan(chosen.values).all() else str(chosen),
+        "missing_features": sum(x.stats.missing for x in writer.node_sets),
+        "edge_features": sum(x.stats.width for x in writer.edge_sets),
+        "missing_edge_features": sum(x.stats.missing for x in writer.edge_sets),
+        "labels": labels.description,
     }
 
-    identity = json.dumps(meaning).encode() + _content_digest(origin, config, [node_columns, edge_columns], folder)
+    columns = [x.fitted.columns for x in written]
+    identity = json.dumps(meaning).encode() + _content_digest(origin, config, columns, folder)
     encoding_scaling = Scaling()
     if config.encodings.width:
         encoding_scaling, changed, more_warnings = add_encodings(
@@ -116,82 +92,80 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
         # The fingerprint says what was added, since the last bits of eigenvectors differ between machines.
         identity += json.dumps([report.get("encodings"), config.expander, config.standardize]).encode()
     transforms = trained or schema.Transforms(
-        node_columns=node_columns,
-        node_scaling=node_scaling,
-        edge_columns=edge_columns,
-        edge_scaling=edge_stats.scaling(),
+        **_fitted_to_sets(graph, writer),
         weight_map=weight_map,
-        featureless=featureless,
-        undirected=undirected,
+        undirected=graph.undirected,
         standardize=config.standardize,
-        rounds_first=rounds_first,
+        rounds_first=writer.rounds_first,
         encodings=config.encodings,
         encoding_scaling=encoding_scaling,
         expander=config.expander,
-        labels=label_encoding,
+        labels=labels.encoding,
+        labelled_type=labels.node_type,
+        symmetric_links=held_out is not None and held_out.stored.symmetric,
     )
     transforms.write(folder / schema.FILE)
-    return Manifest.of_untyped_graph(
+    return Manifest.of_flat_graph(
         host=socket.gethostname(),
         arrays=sorted(path.stem for path in folder.glob("*.npy")),
         **meaning,
         fingerprint=hashlib.sha256(identity).hexdigest()[:32],
-        first_id=nodes.ids if isinstance(nodes.ids, int) else None,
+        first_id=first_id,
         warnings=warnings,
         report=report,
     )
 
 
-def _read_sets(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, EdgeSet]:
-    sets = list(READERS[origin.reader].load()(origin, config, scratch))
-    node_sets = [found for found in sets if isinstance(found, NodeSet)]
-    edge_sets = [found for found in sets if isinstance(found, EdgeSet)]
-    if len(node_sets) != 1 or len(edge_sets) != 1:
-        raise UserError(
-            f"{origin.path} holds {plural(len(node_sets), 'node set')} and {plural(len(edge_sets), 'edge set')}, but "
-            "gtscale trains on exactly one of each. Merge the types, or leave all but one out."
-        )
-    return node_sets[0], edge_sets[0]
+def _doubts_about_edges(graph: SourceGraph, counts: EdgeCounts, origin: Origin, folder: Path) -> list[str]:
+    found = [] if counts.given else [f"{origin.path} holds no edges."]
+    fix = "Set data.undirected=true to add the reverse edges, or false if that is meant."
+    if not graph.is_typed:
+        if origin.undirected is None and looks_one_way(folder):
+            found.append(f"The edges seem to run one way only, so a node sees just those that point at it. {fix}")
+        return found
+    for name in graph.node_sets:
+        if any(relation[2] == name for relation in graph.relations):
+            continue
+        if not any(relation[0] == name for relation in graph.relations):
+            found.append(f"The node type {name} is in no relation, so its nodes have no edges.")
+        elif origin.undirected is None:
+            found.append(f"No relation enters the node type {name}, so its nodes see no others. {fix}")
+    return found
 
 
-def _write_node_features(
-    nodes: NodeSet, new_stats: Callable[[int], ColumnStats], where: str, folder: Path, scratch: Path
-) -> tuple[ColumnStats, Scaling, StoredFeatures]:
-    """Write the numeric features and then the encoded ones. The statistics and the scaling are those of the first."""
-    if nodes.features is None:
-        stats, scaling = new_stats(0), Scaling()
-    else:
-        stats, scaling = write_features(nodes.features, new_stats, where, folder, scratch)
-        if stats.rows != nodes.count:
-            raise UserError(
-                f"{where} has {stats.rows:,} rows of features for {nodes.count:,} nodes. Save a row for each."
-            )
-    if nodes.columns is None or not nodes.columns.encoded_width:
-        return stats, scaling, StoredFeatures(stats.width, stats.zeros, scaling.sparse)
-    shape = nodes.count, nodes.columns.encoded_width
-    return stats, scaling, append_features(nodes.encoded, shape, stats.width, where, folder, scratch)
+def _weight_map(graph: SourceGraph, writer: SetWriter) -> list[float] | None:
+    return None if len(graph.edge_sets) > 1 else writer.edge_sets[0].stats.weight_map()
 
 
-def _write_labels(
-    nodes: NodeSet, origin: Origin, config: DataConfig, warnings: list[str], folder: Path
-) -> tuple[labels.Labels, LabelEncoding]:
-    """Write the labels, return them with their encoding, and add any doubts to `warnings`."""
-    chosen = _encoded_labels(nodes, origin, config)
-    if config.labels == "random":
-        chosen = labels.random(nodes.count, origin.label_kind)
-        warnings.append("The labels are random (data.labels), so the scores mean nothing.")
-    for what, count in _counts(nodes, chosen).items():
-        if count != nodes.count:
-            given, wanted = plural(count, "node"), plural(nodes.count, "node")
-            raise UserError(f"{origin.path} has {what} for {given}, but {wanted}. Give one for each.")
-    if origin.transforms is None:
-        encoding = LabelEncoding.fit(chosen)
-    else:
-        encoding = origin.transforms.labels
-        chosen = encoding.apply(chosen, warnings)
-    save_array(folder / "labels.npy", chosen.values)
-    save_array(folder / "labelled.npy", np.asarray(~np.isnan(chosen.values).all(axis=1)))
-    return chosen, encoding
+def _fitted_to_sets(graph: SourceGraph, writer: SetWriter) -> dict[str, Any]:
+    """Return the fields of `Transforms` that hold what was fitted to each set."""
+    nodes, edges = writer.node_sets[0].fitted, writer.edge_sets[0].fitted
+    by_type: dict[str, Any] = {}
+    if graph.is_typed:
+        nodes, edges = schema.NodeTransforms(), schema.EdgeTransforms()
+        by_type["node_types"] = {x.source.node_type: x.fitted for x in writer.node_sets}
+        by_type["relations"] = [x.fitted for x in writer.edge_sets]
+    return by_type | {
+        "node_columns": nodes.columns,
+        "node_scaling": nodes.scaling,
+        "featureless": nodes.featureless,
+        "edge_columns": edges.columns,
+        "edge_scaling": edges.scaling,
+    }
+
+
+def _tables(written: list[WrittenNodes | WrittenEdges], origin: Origin) -> dict[str, Any]:
+    """Return what the report says of the tables' lines and of their encoded columns."""
+    edges_first = sorted((x.source for x in written), key=lambda source: isinstance(source, NodeSet))
+    tables = {f"{source.noun} table": dict(source.lines) for source in edges_first if source.lines}
+    described = [
+        [f"{x.source.key.removeprefix('data.')}.{encoder.key}", encoder.name, str(encoder)]
+        for x in written
+        for encoder in x.fitted.columns.encoders
+    ]
+    # gtscale 0.1.0 shares the stores that are made by its rules, and refuses a key that it does not know.
+    found = {"tables": {} if origin.first_release else tables, "columns": described}
+    return {key: value for key, value in found.items() if value}
 
 
 def _content_digest(origin: Origin, config: DataConfig, tables: list[Columns], folder: Path) -> bytes:
@@ -211,21 +185,6 @@ def _content_digest(origin: Origin, config: DataConfig, tables: list[Columns], f
     return digest + json.dumps([*choices, config.standardize]).encode()
 
 
-def _counts(nodes: NodeSet, encoded: labels.Labels) -> dict[str, int]:
-    """Return for how many nodes a reader has given labels, splits and ids."""
-    return {
-        "labels": len(encoded.values),
-        "splits": nodes.count if nodes.splits is None else nodes.splits.shape[-1],
-        "ids": nodes.count if isinstance(nodes.ids, int) else len(nodes.ids),
-    }
-
-
-def _encoded_labels(nodes: NodeSet, origin: Origin, config: DataConfig) -> labels.Labels:
-    if isinstance(nodes.labels, np.ndarray):
-        return labels.from_array(nodes.labels, nodes.count, origin.label_kind, config.unlabelled, str(origin.path))
-    return nodes.labels or labels.absent(nodes.count)
-
-
 def _topology(counts: EdgeCounts) -> dict[str, Any]:
     return {
         "nodes": len(counts.in_degree),
@@ -242,17 +201,3 @@ def _topology(counts: EdgeCounts) -> dict[str, Any]:
 
 def _spread(degrees: Array) -> list[float]:
     return [float(measure(degrees)) for measure in (np.min, np.median, np.mean, np.max)]
-
-
-def _write_ids(ids: pa.Array, folder: Path, with_hashes: bool) -> None:
-    """Write text ids as UTF-8 bytes and offsets, and perhaps the hash of each, by which random splits are drawn."""
-    _, offsets, text = ids.cast(pa.large_string()).buffers()
-    ends = np.frombuffer(offsets, np.int64)[ids.offset : ids.offset + len(ids) + 1]
-    save_array(folder / "id_offsets.npy", ends - ends[0])
-    save_array(folder / "id_text.npy", np.frombuffer(text, np.uint8)[ends[0] : ends[-1]])
-    if with_hashes:
-        with row_writer(folder / "lots.npy", np.uint64) as append:
-            for chunk in chunk_slices(len(ids), 16):
-                spelled = ids[chunk].cast(pa.large_binary()).to_pylist()
-                digests = b"".join([hashlib.blake2s(id_, digest_size=8).digest() for id_ in spelled])
-                append(np.frombuffer(digests, "<u8"))

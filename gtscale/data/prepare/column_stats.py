@@ -14,7 +14,7 @@ _LARGE = 1e4
 
 
 class ColumnStats:
-    """The statistics of the node features or of the edge features. `kind` is "node" or "edge".
+    """The statistics of the node features or of the edge features. `kind` is the `noun` of their set.
 
     Values are standardised before they are rounded to float32, which would make close timestamps equal. With
     `rounds_first`, they are rounded first, as gtscale 0.1.0 did. The last `encoded` columns come from categories, dates

@@ -49,7 +49,7 @@ def write_edges(
         row_writer(folder / "sources.npy", np.int32) as add_sources,
         row_writer(folder / "edge_features.npy", np.float32, stats.width) as add_features,
     ):
-        runs = _Runs(file, stats.width)
+        runs = Runs(file, stats.width)
         for chunk in chunks:
             counts.given += len(chunk.sources)
             features = None if chunk.features is None else stats.update(chunk.features)
@@ -94,7 +94,7 @@ class _Run:
     taken: int = 0  # the keys that earlier pieces hold
 
 
-class _Runs:
+class Runs:
     """The sorted runs of the merge sort, which lie in one `file`.
 
     A billion edges make 100,000 pairs of a run and a piece. Each is a plain read, since opening or mapping a file that

@@ -117,13 +117,14 @@ def _entries(folder: Path) -> int:
     return sum(int(np.count_nonzero(memory_map(path)[rows])) for rows in chunk_slices(*memory_map(path).shape))
 
 
-def derived_features(kind: str, counts: EdgeCounts, folder: Path, where: str) -> Iterator[Array]:
-    """Return chunks of the features of a `kind` in `DERIVED_FROM`, for a graph whose edges are in `folder`."""
+def derived_features(kind: str, counts: EdgeCounts, folder: Path, where: str, nodes: range) -> Iterator[Array]:
+    """Return chunks of the features of a `kind` in `DERIVED_FROM`, for `nodes` of a graph with edges in `folder`."""
+    own = slice(nodes.start, nodes.stop)
     if kind == "edges":
-        return row_chunks(_mean_of_incoming(folder, where))
-    blocks = chunk_slices(len(counts.in_degree), 2)
+        return row_chunks(_mean_of_incoming(folder, where)[own])
+    blocks = chunk_slices(len(nodes), 2)
     if kind == "degree":
-        return (np.log1p(np.stack((counts.in_degree[at], counts.out_degree[at]), axis=1)) for at in blocks)
+        return (np.log1p(np.stack((counts.in_degree[own][at], counts.out_degree[own][at]), axis=1)) for at in blocks)
     return (np.ones((at.stop - at.start, 1), np.float32) for at in blocks)
 
 

@@ -29,7 +29,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
     edge_bytes = spec.nodes * spec.degree * (12 + 8 * spec.edge_features)
     limits.check_disk(int(edge_bytes) + 4 * spec.nodes * spec.features, scratch, f"Preparing {where}", "data.store")
 
-    kind = "multiclass" if origin.label_kind == "auto" else origin.label_kind
+    kind = "multiclass" if origin.label_kind in ("auto", "link") else origin.label_kind
     colours = 2 if kind == "binary" else spec.classes
     for_nodes, for_edges, for_features, for_communities = np.random.default_rng(spec.seed).spawn(4)
     id_of_rank = for_nodes.permutation(spec.nodes).astype(np.int32)

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from gtscale.data.arrays import Array, chunk_slices
+from gtscale.data.store.manifest import LINK_ARRAYS
 from gtscale.data.store.npy import UNREADABLE, memory_map
 from gtscale.errors import UserError
 
@@ -23,13 +24,23 @@ _FEATURES = ("features", "edge_features")
 _INDEXED_BY = {
     "sources": "offsets",
     "edge_features": "offsets",
+    "edge_relations": "offsets",
     "feature_values": "feature_offsets",
     "feature_columns": "feature_offsets",
     "id_text": "id_offsets",
 }
 # These arrays make up the graph's fingerprint. One that every store gains, or that is derived from these, must
 # stay out, or earlier runs would no longer recognise their graph. One that only a new kind of source gives goes in.
-_IN_FINGERPRINT = {*_INDEXED_BY, *_INDEXED_BY.values(), "features", "labels", "labelled", "splits", "lots"}
+_IN_FINGERPRINT = {
+    *_INDEXED_BY,
+    *_INDEXED_BY.values(),
+    "features",
+    "labels",
+    "labelled",
+    "splits",
+    "lots",
+    *LINK_ARRAYS,
+}
 
 
 def record(folder: Path, with_features: bool = True) -> bytes:
@@ -115,7 +126,7 @@ def _naming_damage(path: Path) -> Iterator[None]:
 
 def _blocks_of_nodes(path: Path, nodes: Array, count: int) -> Array:
     """Return which of the file's `count` blocks hold its header or a row of one of `nodes`."""
-    if path.stem == "splits":  # Its rows are splits, not nodes, and it is small enough to check whole.
+    if path.stem in ("splits", *LINK_ARRAYS):  # Their rows are not nodes, so they are checked whole.
         return np.arange(count)
     array = np.load(path, mmap_mode="r")  # Only the layout is needed, so no page is read.
     row_bytes = array.itemsize * math.prod(array.shape[1:])

@@ -17,8 +17,10 @@ from gtscale.errors import UserError
 FORMAT = 2
 # Raise this when `node_sets` or `edge_sets` change in meaning. The folders keep their names.
 SETS_VERSION = 1
-NODES, EDGES = "nodes", "edges"  # The names of the two sets of a graph without types.
+NODES, EDGES = "nodes", "edges"  # The names of the two sets. A typed graph is flattened into them.
 EDGE_ARRAYS = ("offsets", "sources", "edge_features")
+# A link job's arrays of `[pairs, 2]` node numbers. The negatives are optional.
+LINK_ARRAYS = ("link_train", "link_val", "link_test", "link_val_negatives", "link_test_negatives")
 
 _FILE = "store.json"
 
@@ -31,7 +33,8 @@ class StoredSet:
         count: The number of its nodes or edges.
         files: The `.npy` file of each of its arrays. A node set has `labels` and `labelled`; either `features`, or
             `feature_offsets`, `feature_columns` and `feature_values` in CSR form; and perhaps `splits`, `id_offsets`,
-            `id_text` and `lots`, the hashes of its ids. An edge set has `offsets`, `sources` and `edge_features`.
+            `id_text` and `lots`, the hashes of its ids. An edge set has `offsets`, `sources` and `edge_features`,
+            and perhaps `edge_relations` and some of `LINK_ARRAYS`.
     """
 
     count: int
@@ -69,14 +72,17 @@ class Manifest:
     warnings: list[str]
     report: dict[str, Any]  # The fields of `Report` that do not depend on the split.
     weight_map: list[float] | None = None  # See `Dataset`.
+    types: dict[str, Any] | None = None  # The fields of `GraphTypes` that are not arrays.
+    links: dict[str, Any] | None = None  # The fields of `StoredLinks`.
     format: int = FORMAT
     sets_version: int = SETS_VERSION
 
     @classmethod
-    def of_untyped_graph(cls, arrays: list[str], report: dict[str, Any], **others: Any) -> Manifest:
+    def of_flat_graph(cls, arrays: list[str], report: dict[str, Any], **others: Any) -> Manifest:
         """Describe a store whose `arrays` all belong to one node set and one edge set."""
-        node_files = {name: f"{name}.npy" for name in arrays if name not in EDGE_ARRAYS}
-        edge_files = {name: f"{name}.npy" for name in EDGE_ARRAYS}
+        optional = [name for name in ("edge_relations", *LINK_ARRAYS) if name in arrays]
+        edge_files = {name: f"{name}.npy" for name in (*EDGE_ARRAYS, *optional)}
+        node_files = {name: f"{name}.npy" for name in arrays if name not in edge_files}
         node_sets = {NODES: StoredSet(report["nodes"], node_files)}
         edge_sets = {EDGES: StoredEdgeSet(report["edges"], edge_files, NODES, NODES)}
         return cls(arrays=arrays, report=report, node_sets=node_sets, edge_sets=edge_sets, **others)
@@ -89,7 +95,7 @@ class Manifest:
             raise ValueError(f"{_FILE} does not match its checksum")
         values = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
         if "sets_version" not in values:
-            return cls.of_untyped_graph(**values)
+            return cls.of_flat_graph(**values)
         if values["sets_version"] != SETS_VERSION:
             raise UserError(
                 f"{folder} has manifest version {values['sets_version']}, and this gtscale reads version "

@@ -32,11 +32,14 @@ _PARTS = pa.array([word for word, flag in _SPLIT_WORDS.items() if flag])
 _FOOTERS = ("total", "totals", "grand total", "sum")
 
 
-def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading: Reading) -> NodeSet:
-    table = Table(spec, "data.nodes", [spec.id, *spec.label, *spec.split], reading)
+def read(
+    spec: NodeTable, key: str, node_type: str | None, label_kind: str, unlabelled: tuple[str, ...], reading: Reading
+) -> NodeSet:
+    """Read the node table that the config's `key` describes. In a typed graph, it holds the nodes of `node_type`."""
+    table = Table(spec, key, [spec.id, *spec.label, *spec.split], reading)
     id_column = table.column(spec.id, "id")
     table.check_header([id_column])
-    trained = reading.transforms.node_columns if reading.transforms else None
+    trained = reading.transforms.of_nodes(node_type).columns if reading.transforms else None
     is_new = trained is not None  # A new graph needs neither labels nor a split.
     split_columns = table.matching(spec.split, "split", [id_column], optional=is_new)
     label_columns = table.matching(spec.label, "label", [id_column, *split_columns], optional=is_new)
@@ -44,8 +47,8 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
     columns = FeatureColumns(table, roles, trained)
     features = columns.fitted.names
     if leaked := [name for name in label_columns if name in features]:
-        key = next((x.key for x in columns.fitted.encoders if x.name == leaked[0]), "features")
-        raise UserError(f"{spec.path}: {leaked[0]!r} is both a label and a feature. Remove it from data.nodes.{key}.")
+        option = next((x.key for x in columns.fitted.encoders if x.name == leaked[0]), "features")
+        raise UserError(f"{spec.path}: {leaked[0]!r} is both a label and a feature. Remove it from {key}.{option}.")
 
     batches = list(table.batches(roles))
     limits.check_nodes(sum(map(len, batches)), str(spec.path))
@@ -57,23 +60,25 @@ def read(spec: NodeTable, label_kind: str, unlabelled: tuple[str, ...], reading:
         lines=table.lines,
         columns=columns.fitted,
         encoded=columns.encoded(),
+        node_type=node_type,
     )
-    if label_columns:
+    seeks_labels = not is_new and label_kind != "link"
+    if label_columns and label_kind != "link":
         bare_lists = label_kind in ("multilabel", "regression")  # Otherwise `1 2` may be the name of a class.
         label_widths = {name: width or 1 for name, width in table.widths(label_columns, bare_lists).items()}
         nodes.labels = read_labels(batches, label_widths, label_kind, unlabelled, nodes.warnings)
         if np.isnan(nodes.labels.values).all():
             nodes.warnings.append(f"{spec.path}: there is no label in {quoted_list(label_columns, 4)}.")
-    elif not is_new and table.has("label") and "label" not in map(normalize_name, [*roles, *features]):
-        nodes.warnings.append(f"{spec.path}: the column 'label' is not read. To learn it, set data.nodes.label=label.")
+    elif seeks_labels and table.has("label") and "label" not in map(normalize_name, [*roles, *features]):
+        nodes.warnings.append(f"{spec.path}: the column 'label' is not read. To learn it, set {key}.label=label.")
     if (last := ids[-1].as_py()).casefold().strip(":") in _FOOTERS:
         nodes.warnings.append(f"{spec.path}: the last row, {last!r}, is a node. Remove it if it is a sum.")
     if split_columns:
         nodes.splits = _splits(batches, split_columns)
-    elif not is_new and (masks := [name for name in table.masks if name not in roles and name not in features]):
+    elif seeks_labels and (masks := [name for name in table.masks if name not in roles and name not in features]):
         nodes.warnings.append(
             f"{spec.path}: the split is random, although there are masks. To use them, set "
-            f"{setting('data.nodes.split', masks)}."
+            f"{setting(f'{key}.split', masks)}."
         )
     if numeric := list(columns.fitted.numbers):
         nodes.features = map(columns.numbers, table.batches(numeric))
@@ -88,9 +93,9 @@ def _how_to_use(table: Table, unused: list[str]) -> str:
     first = next(table.batches(unused))
     numeric = list(islice(filter(first.holds_numbers, unused), 4))
     if not (keys := {"features": numeric} if numeric else other_keys(first, unused[:4])):
-        return f"To use {quoted_list(unused, 4)}, list them in data.nodes.features, categorical, dates or text."
+        return f"To use {quoted_list(unused, 4)}, list them in {table.key}.features, categorical, dates or text."
     names = [name for names in keys.values() for name in names]
-    return f"To use {quoted_list(names)}, set {' '.join(setting(f'data.nodes.{key}', x) for key, x in keys.items())}."
+    return f"To use {quoted_list(names)}, set {' '.join(setting(f'{table.key}.{key}', x) for key, x in keys.items())}."
 
 
 def _splits(batches: list[Batch], names: list[str]) -> Array:
