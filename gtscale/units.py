@@ -19,6 +19,11 @@ def time_text(seconds: float) -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f} {unit}"
 
 
+def score_text(value: float) -> str:
+    """Write a score to four decimals, or to three digits where an error in the labels' units is too small for that."""
+    return f"{value:.3g}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
+
+
 def devices_text(count: int, device: str) -> str:
     """Write a number of ranks as in "1 GPU" or "4 CPU ranks"."""
     return f"{count} {'GPU' if device == 'cuda' else 'CPU rank'}{'' if count == 1 else 's'}"

@@ -14,6 +14,7 @@ from gtscale.models.instantiate import ModelSizes
 from gtscale.pyg.user_model import make_model
 from gtscale.train.tasks import make_task
 from gtscale.train.trainer import Trainer
+from gtscale.units import score_text
 
 _LIBRARIES = ("torch", "torch_geometric", "gtscale")
 
@@ -68,7 +69,7 @@ def score_lines(trainer: Trainer, outputs: Tensor) -> list[str]:
         groups = {"labelled nodes, including any that the model was trained on": targets}
     scores = {name: task.evaluate(outputs, targets, job) for name, targets in groups.items()}
     return [
-        f"{task.metric} {score:.4f} on the {sum(groups[name].counts):,} {name}"
+        f"{task.metric} {score_text(score)} on the {sum(groups[name].counts):,} {name}"
         for name, score in scores.items()
         if score is not None
     ]

@@ -23,6 +23,8 @@ METRICS = {
     "r2": Metric("R²"),
     "mrr": Metric("MRR"),
 }
+# These count the answers "positive", so they are 0 for a model that never gives one.
+OF_POSITIVE_ANSWERS = ("precision", "recall", "f1")
 
 
 def hits_cutoff(name: str) -> int | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from gtscale.report.results import Run
-from gtscale.units import size_text, time_text
+from gtscale.units import score_text, size_text, time_text
 
 
 class Comparison(NamedTuple):
@@ -65,7 +65,7 @@ def comparisons(run: Run) -> list[Comparison]:
     ]
 
 
-def spread(values: Sequence[float | None], show: Callable[[float], str] = "{:.4f}".format) -> str:
+def spread(values: Sequence[float | None], show: Callable[[float], str] = score_text) -> str:
     """Format the mean and the sample standard deviation of the values that are not None."""
     known = [value for value in values if value is not None]
     if not known:

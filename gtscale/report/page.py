@@ -46,7 +46,9 @@ def render(runs: Sequence[Run]) -> str:
 
 
 def _overview(groups: list[list[Run]]) -> list[Panel]:
-    titles = {"loss": "Training loss", "val": "Validation score", "test": "Test score"}
+    titles = {"loss": "Training loss"}
+    if len({run.summary.metric for runs in groups for run in runs if run.summary}) <= 1:  # Otherwise no axis suits all.
+        titles |= {"val": "Validation score", "test": "Test score"}
     return [
         Panel(title, chart([_curve(runs, field, place) for place, runs in enumerate(groups)]))
         for field, title in titles.items()
@@ -66,8 +68,14 @@ def _errors(run: Run) -> list[Panel]:
     if ranking := found.ranking:
         links = f"{found.nodes:,} {quality.split_name(found.split)} links"
         return [
-            Panel("Hits@K", charts.hits(ranking), note=f"The share of the {links} in the top K. The dashed line is chance."),
-            Panel("Ranks", charts.ranks(ranking), note=f"Where each link stands among {quality.negatives_text(ranking)}."),
+            Panel(
+                "Hits@K",
+                charts.hits(ranking),
+                note=f"The share of the {links} in the top K. The dashed line is chance.",
+            ),
+            Panel(
+                "Ranks", charts.ranks(ranking), note=f"Where each link stands among {quality.negatives_text(ranking)}."
+            ),
         ]
     if residuals := found.residuals:
         nodes = f"{sum(residuals.counts):,} {quality.split_name(found.split)} nodes"

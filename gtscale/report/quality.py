@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from gtscale.registry.metrics import find_metric
+from gtscale import units
+from gtscale.registry.metrics import OF_POSITIVE_ANSWERS, find_metric
 from gtscale.report.results import Run
 from gtscale.runs.diagnostics import Confusion, Ranking, Row
 from gtscale.runs.records import Summary
@@ -20,19 +21,18 @@ def title(metric: str) -> str:
 
 
 def score_text(value: float | None) -> str:
-    """Format a score to four decimals, or fewer or more where an error in the labels' units calls for it."""
     if value is None:
         return "–"
-    if abs(value) >= 1000:
-        return f"{value:,.0f}"
-    return f"{value:.3g}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else units.score_text(value)
 
 
 def is_of_links(summary: Summary) -> bool:
     return "mrr" in summary.scores.get("test", {})
 
 
-def baseline_name(summary: Summary) -> str:
+def baseline_name(summary: Summary, metric: str = "") -> str:
+    if metric in OF_POSITIVE_ANSWERS:
+        return "positive class"
     return "mean" if "r2" in summary.baseline.get("test", {}) else "majority"
 
 
@@ -68,7 +68,7 @@ def verdict(run: Run) -> str:
     cases = "links" if is_of_links(summary) else "nodes"
     text = f"{title(metric)} on the {split_name(split)} {cases} is {score_text(scores[metric])}"
     if baseline.get(metric) is not None:
-        guess = "random scores" if is_of_links(summary) else f"always predicting the {baseline_name(summary)}"
+        guess = "random scores" if is_of_links(summary) else f"always predicting the {baseline_name(summary, metric)}"
         text += f", against {score_text(baseline[metric])} for {guess}"
     if run.diagnostics and (ranking := run.diagnostics.ranking):
         text += f". Each link is ranked against {negatives_text(ranking)}, and {ranking.hits[0]:.0%} come first"

@@ -9,6 +9,7 @@ from typing import TextIO
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from gtscale.runs.records import EpochRecord, Summary
+from gtscale.units import score_text
 
 
 class Console:
@@ -72,15 +73,16 @@ def _print(text: str, stream: TextIO) -> None:
 
 
 def _other_scores(summary: Summary) -> str:
-    """Return a line with the test scores but the run's metric, or no text if it has none."""
-    known = {name: x for name, x in summary.scores.get("test", {}).items() if x is not None and name != summary.metric}
-    line = "test scores"
+    """Return a line with the test scores but the run's metric, or else those of validation, or else no text."""
+    split = "test" if any(x is not None for x in summary.scores.get("test", {}).values()) else "val"
+    known = {name: x for name, x in summary.scores.get(split, {}).items() if x is not None and name != summary.metric}
+    line = f"{split} scores"
     if summary.positive_class is not None:
         line += f" for {summary.positive_class!r}"
     if summary.threshold is not None:
         line += f" at threshold {summary.threshold:.4g}"
-    return f"{line}: {', '.join(f'{name} {x:.4f}' for name, x in known.items())}" if known else ""
+    return f"{line}: {', '.join(f'{name} {score_text(x)}' for name, x in known.items())}" if known else ""
 
 
 def _score_text(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4f}"
+    return "undefined" if value is None else score_text(value)

@@ -7,6 +7,7 @@ from torch import nn
 
 from gtscale.data import Dataset
 from gtscale.data.transforms import Transforms
+from gtscale.data.transforms.label_encoding import LabelEncoding
 from gtscale.errors import UserError
 from gtscale.models.graph_model import GraphModel
 from gtscale.models.link_decoder import ATTRIBUTE
@@ -14,6 +15,7 @@ from gtscale.parallel.replicas import sync_parameters
 from gtscale.runs.checkpoint import Tensors, read_best
 from gtscale.runs.preprocessing import Preprocessing
 from gtscale.runtime.job import Job
+from gtscale.train.consistency import Description, describe
 from gtscale.train.console import Console
 from gtscale.train.trainer import Trainer
 
@@ -25,8 +27,8 @@ def check_source(run: Path, job: Job) -> None:
     """Refuse a `run` that has no weights to give. Every rank must call it."""
     if not job.all_gather((run / "best.safetensors").is_file())[0][0]:
         raise UserError(
-            f"train.init_from is {run}, which holds no best.safetensors. Give the folder of a run that has been "
-            "evaluated at least once."
+            f"train.init_from is {run}, which is not a folder that holds best.safetensors. Give the folder of a run "
+            "that has been evaluated at least once."
         )
 
 
@@ -34,24 +36,44 @@ def load_initial_weights(trainer: Trainer, run: Path, console: Console) -> None:
     """Give the model the best weights of `run`. Every rank must call it, and only the main one reads the folder."""
     with trainer.job.raising_together():
         if trainer.job.is_main:
-            _load(trainer.model, trainer.dataset, run, console)
+            _load(trainer.model, trainer.dataset, describe(trainer.config, trainer.dataset), run, console)
     sync_parameters(trainer.model, trainer.data.part)
 
 
-def _load(model: nn.Module, dataset: Dataset, run: Path, console: Console) -> None:
+def _load(model: nn.Module, dataset: Dataset, own_job: Description, run: Path, console: Console) -> None:
     weights, job, _ = read_best(run / "best.safetensors")
-    weights, fresh = _with_fitting_decoder(weights, model, console), _for_other_labels(weights, model)
+    fitted = Preprocessing.read(run, job["graph"])
+    has_other_labels = fitted is not None and _meaning(fitted.transforms.labels) != _meaning(dataset)
+    weights, fresh = _with_fitting_decoder(weights, model, console), _new_head(weights, model, has_other_labels)
     _require_fit(weights | fresh, model.state_dict(), run)
     model.load_state_dict(weights | fresh)
-    head = ", but with a new head, since it had another number of outputs" if fresh else ""
+    head = ", but with a new head, since it had other classes or targets" if fresh else ""
     console.info(f"starting from the best weights of {run}{head}")
-    if (now := dataset.transforms) and (fitted := Preprocessing.read(run, job["graph"])):
-        for warning in _changed_transforms(now, fitted.transforms, has_new_head=bool(fresh)):
-            console.warn(f"{run} had {warning}")
+
+    warnings = list(_leaks(own_job, job))
+    if fitted is not None and dataset.transforms is not None:
+        warnings += _changed_transforms(dataset.transforms, fitted.transforms)
+    if has_other_labels and not fresh:
+        warnings.append("other classes or targets, so the model's outputs now stand for other things")
+    for warning in warnings:
+        console.warn(f"{run} had {warning}")
 
 
-def _changed_transforms(now: Transforms, then: Transforms, has_new_head: bool) -> Iterator[str]:
-    """Yield, in words, each way in which the weights read or give something else than they were trained to."""
+def _meaning(labels: LabelEncoding | Dataset) -> tuple[str, list[str]]:
+    """Return what a model's outputs stand for. The name of a column of classes is no part of it."""
+    return labels.task, labels.classes or labels.targets
+
+
+def _leaks(now: Description, then: Description) -> Iterator[str]:
+    """Yield, in words, how the weights may have been trained on what is now held out."""
+    if now["graph"] == then["graph"] and now["split"] != then.get("split", now["split"]):
+        yield "another split of this graph, so it has learned some of the nodes that now give the scores"
+    if now["graph"] != then["graph"] and now["data.task"] == "link":
+        yield "another graph or other held-out links. If it saw links that are now held out, the scores are too high"
+
+
+def _changed_transforms(now: Transforms, then: Transforms) -> Iterator[str]:
+    """Yield, in words, each way in which the weights read something else than they were trained to."""
     changed = {name for name, value in now if value != getattr(then, name)}
     if changed & {"node_columns", "edge_columns", "featureless", "encodings"}:
         yield "other feature columns or categories, so some weights now read other features"
@@ -59,8 +81,6 @@ def _changed_transforms(now: Transforms, then: Transforms, has_new_head: bool) -
         yield "its features standardised with other means and deviations, so the weights now read them on another scale"
     if changed & {"undirected", "expander"}:
         yield "another data.undirected or data.expander, so its layers were trained on other kinds of edges"
-    if "labels" in changed and not has_new_head:
-        yield "other classes or targets, so the head's outputs now stand for other things"
 
 
 def _with_fitting_decoder(weights: Tensors, model: nn.Module, console: Console) -> Tensors:
@@ -76,9 +96,11 @@ def _with_fitting_decoder(weights: Tensors, model: nn.Module, console: Console) 
     return {name: x for name, x in weights.items() if name not in theirs} | own
 
 
-def _for_other_labels(weights: Tensors, model: nn.Module) -> Tensors:
-    """Return the weights that a built-in `model` keeps, because it has another number of outputs than `weights`."""
-    if not isinstance(model, GraphModel) or len(weights.get("head.bias", model.head.bias)) == model.head.out_features:
+def _new_head(weights: Tensors, model: nn.Module, has_other_labels: bool) -> Tensors:
+    """Return the weights that a built-in `model` keeps, because its outputs are not those of `weights`."""
+    if not isinstance(model, GraphModel):
+        return {}
+    if not has_other_labels and len(weights.get("head.bias", model.head.bias)) == model.head.out_features:
         return {}
     return {name: x for name, x in model.state_dict().items() if name.startswith(_OF_THE_LABELS)}
 

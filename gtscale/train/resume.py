@@ -59,6 +59,11 @@ def starting_point(config: Config, description: Description, folder: RunFolder |
             f"{config.output} holds another run: {'; '.join(fixed)}. To resume it, train with "
             f"{config.output / 'config.yaml'} and its data. For a new run, set output=FOLDER."
         )
+    if state.epoch and "train.init_from" in changed and config.train.init_from and not state.job["train.init_from"]:
+        raise UserError(
+            f"{config.output} holds a run that began with random weights, so train.init_from cannot apply to it. "
+            "Set output=FOLDER for a new run, or leave the key out to resume."
+        )
     if state.epoch > epochs or (state.epoch == epochs and state.summary is None):
         raise UserError(
             f"{config.output} has already trained for {state.epoch} epochs, and train.epochs is {epochs}. "

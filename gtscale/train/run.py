@@ -181,6 +181,8 @@ def _print_resumption(state: State, description: consistency.Description, consol
         return
     changed = consistency.differences(description, state.job)
     console.info("; ".join([f"resuming after epoch {state.epoch}", *changed.values()]))
+    if "train.init_from" in changed and description["train.init_from"]:
+        console.warn("a run that resumes keeps its own weights: to start from train.init_from, set output=FOLDER")
     if "train.epochs" in changed and description["train.schedule"] == "cosine":
         console.warn("the cosine schedule now spans the new train.epochs, so the learning rate jumps")
 

@@ -49,6 +49,29 @@ def test_other_classes_get_a_new_head(command, tmp_path):
     }
 
 
+def test_reordered_targets_get_a_new_head(command, tmp_path):
+    (tmp_path / "n.csv").write_text("id,x,a,b\n" + "".join(f"{k},{k},{k % 2},{1 - k % 2}\n" for k in range(20)))
+    (tmp_path / "e.csv").write_text("source,target\n0,1\n1,0\n")
+    train = f"gtscale train {QUICK} model.hidden=8 data.edges=e.csv data.nodes=n.csv data.nodes.features=x"
+    assert command(f"{train} data.nodes.label=[a,b] output=source").status == 0
+    assert "with a new head" in command(f"{train} data.nodes.label=[b,a] train.init_from=source").out
+
+
+def test_another_split_of_the_same_graph_draws_a_warning(command):
+    command(f"{TRAIN} output=source")
+    warning = "source had another split of this graph"
+    assert warning not in command(f"{TRAIN} train.init_from=source").err
+    assert warning in command(f"{TRAIN} train.init_from=source data.split=1").err
+
+
+def test_a_run_that_exists_does_not_seem_to_take_other_weights(command):
+    command(f"{TRAIN} output=first")
+    command(f"{TRAIN} train.init_from=first output=second")
+    ended = command(f"{TRAIN} train.init_from=second train.epochs=3 output=first")
+    assert ended.status == 2 and "began with random weights" in ended.err
+    assert "keeps its own weights" in command(f"{TRAIN} train.init_from=moved train.epochs=3 output=second").err
+
+
 def test_other_columns_of_the_same_width_draw_a_warning(command, tmp_path):
     (tmp_path / "n.csv").write_text("id,a,b,y\n" + "".join(f"{k},{k % 3},{k % 5},{k % 2}\n" for k in range(20)))
     (tmp_path / "e.csv").write_text("source,target\n0,1\n1,0\n")
@@ -64,7 +87,7 @@ def test_other_columns_of_the_same_width_draw_a_warning(command, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("train.init_from=nowhere", "nowhere, which holds no best.safetensors"),
+        ("train.init_from=nowhere", "nowhere, which is not a folder that holds best.safetensors"),
         ("model.layers=2", r"blocks\.1\.\S+ is absent there and"),
         ("data.synthetic.features=5", r"input\.weight is \[.*8.*\] there and \[.*5.*\] here"),
     ],

@@ -135,6 +135,10 @@ class Task(ABC):
         """Return what measures the `standard_metrics`, given the arguments of `compute_metric`."""
         raise NotImplementedError
 
+    def for_user_metric(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a split's scores and labels as the `metric` of `gtscale.fit` is given them."""
+        return scores, labels
+
     def as_input(self, labels: Tensor) -> Tensor:
         """Return the labels as `[rows, head width]` features for `model.label_input`, with 0 for missing ones."""
         raise UserError(f"The task {type(self).__name__} cannot give its labels to the model. Set model.label_input=0.")
@@ -210,7 +214,8 @@ class Task(ABC):
         if not sum(targets.counts):
             return None
         if self.user_metric is not None:
-            value = call_metric(self.user_metric, self.dataset.task, *targets.gather(self.scores, outputs, job))
+            scores, labels = self.for_user_metric(*targets.gather(self.scores, outputs, job))
+            value = call_metric(self.user_metric, self.dataset.task, scores, labels)
             return job.all_gather(value)[0][0]  # The ranks must agree on the best epoch, even if the metric is random.
         predictions, labels = targets.gather(self.predictions, outputs, job)
         if self.chosen_metric is not None:

@@ -27,7 +27,9 @@ def class_weights(setting: ClassWeight, dataset: Dataset) -> NDArray[np.float64]
 def _balanced(labels: NDArray[np.float32], classes: int) -> NDArray[np.float64]:
     """Give each class that occurs in a target's `labels` the same total weight, so that the mean weight is 1."""
     counts = np.stack([np.bincount(y[~np.isnan(y)].astype(np.int64), minlength=classes) for y in labels.T], 1)
-    return counts.sum(0) / np.maximum(counts * (counts > 0).sum(0), 1) * (counts > 0)
+    occurs = counts > 0
+    total_of_a_class = counts.sum(0) / np.maximum(occurs.sum(0), 1)
+    return np.where(occurs, total_of_a_class / np.maximum(counts, 1), 0)
 
 
 def _in_order(weights: tuple[float, ...] | dict[str, float], names: list[str], kind: str) -> NDArray[np.float64]:
@@ -35,7 +37,7 @@ def _in_order(weights: tuple[float, ...] | dict[str, float], names: list[str], k
     known = f"the {len(names):,} {kind} are {quoted_list(names)}"
     if isinstance(weights, dict):
         if unknown := sorted(weights.keys() - set(names)):
-            raise UserError(f"train.class_weight names {quoted_list(unknown)}, but {known}. Spell it as they are.")
+            raise UserError(f"train.class_weight names {quoted_list(unknown)}, but {known}. Use those names.")
         weights = tuple(weights.get(name, 1.0) for name in names)
     if len(weights) != len(names):
         raise UserError(

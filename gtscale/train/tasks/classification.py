@@ -10,13 +10,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from gtscale.errors import UserError
+from gtscale.registry.metrics import OF_POSITIVE_ANSWERS
 from gtscale.runtime.job import Job
 from gtscale.train.tasks import metrics
 from gtscale.train.tasks.base import Targets, Task, named_columns
 from gtscale.train.tasks.scorecards import RANKING_METRICS, BinaryCard, ClassCard, MultilabelCard, Scorecard
 
 _OF_CLASSES = ("accuracy", "balanced_accuracy", "macro_f1")
-_OF_POSITIVES = (*RANKING_METRICS, "precision", "recall", "f1")
+_OF_POSITIVES = (*RANKING_METRICS, *OF_POSITIVE_ANSWERS)
 
 
 class Multiclass(Task):
@@ -86,10 +87,15 @@ class Binary(Task):
         return metrics.mean_roc_auc(predictions, labels)
 
     def scorecard(self, predictions: Tensor, labels: Tensor) -> Scorecard:
-        order = 1 if self.positive else -1
+        classes, logits = self.dataset.classes, predictions[:, 0]
+        if self.positive == 0:  # The scorecard takes the second class to be the positive one.
+            classes, logits = classes[::-1], -logits
         predicted = self._of_positive(self.scores(predictions.double())) > self.threshold
         actual = labels[:, 0] == self.positive
-        return BinaryCard(self.dataset.classes[::order], predicted.long(), actual.long(), order * predictions[:, 0])
+        return BinaryCard(classes, predicted.long(), actual.long(), logits)
+
+    def for_user_metric(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return (scores, labels) if self.positive else (1 - scores, 1 - labels)
 
     def calibrate(self, outputs: Tensor, validation: Targets, job: Job) -> None:
         if self.threshold_metric is not None:
@@ -112,6 +118,12 @@ class Binary(Task):
             raise UserError(
                 f"train.threshold is {self.threshold_metric}, but the validation split does not have both classes, so "
                 "no threshold can be chosen on it. Change the split, or give a number."
+            )
+        validation = self.dataset.labels[self.dataset.val]
+        if self.metric in OF_POSITIVE_ANSWERS and len(validation) and not (validation == self.positive).any():
+            raise UserError(
+                f"train.metric is {self.metric}, but no validation node is positive, so every epoch would score 0. "
+                "Change the split or the metric."
             )
 
     def warnings(self, split: str) -> list[str]:

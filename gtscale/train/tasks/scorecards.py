@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gtscale.registry.metrics import OF_POSITIVE_ANSWERS
 from gtscale.runs.diagnostics import Confusion, Diagnostics, PrecisionRecall, Residuals, Row
 from gtscale.train.tasks import metrics
 from gtscale.train.tasks.metrics import ClassCounts
@@ -33,6 +34,10 @@ class Scorecard(ABC):
     @abstractmethod
     def diagnostics(self, split: str) -> Diagnostics:
         """Return the tables and curves of the report. `split` is the name of this split."""
+
+    def measure_baseline(self, metric: str) -> float | None:
+        """Return the score that one answer for all nodes reaches."""
+        return self.baseline().measure(metric)
 
     def only_answer(self) -> str | None:
         """Return, in words, what is predicted for every node, if that is one thing although the labels differ."""
@@ -60,7 +65,7 @@ class ClassCard(Scorecard):
     def only_answer(self) -> str | None:
         counts = self.counts
         if counts.predicted.count_nonzero() == 1 < counts.actual.count_nonzero():
-            return f"one class, {self.classes[int(self.predicted[0])]!r},"
+            return f"the class {self.classes[int(self.predicted[0])]!r}"
         return None
 
     def diagnostics(self, split: str) -> Diagnostics:
@@ -90,6 +95,11 @@ class BinaryCard(ClassCard):
 
     def baseline(self) -> Self:
         return replace(super().baseline(), logits=torch.zeros_like(self.logits))
+
+    def measure_baseline(self, metric: str) -> float | None:
+        if metric in OF_POSITIVE_ANSWERS:
+            return replace(self, predicted=torch.ones_like(self.predicted)).measure(metric)
+        return super().measure_baseline(metric)
 
     def diagnostics(self, split: str) -> Diagnostics:
         return super().diagnostics(split).model_copy(update={"precision_recall": self._precision_recall()})
@@ -129,6 +139,11 @@ class MultilabelCard(Scorecard):
     def baseline(self) -> Self:
         majority = (self.labels.nanmean(0) > 0.5).expand_as(self.labels)
         return replace(self, predicted=majority, logits=torch.zeros_like(self.logits))
+
+    def measure_baseline(self, metric: str) -> float | None:
+        if metric in OF_POSITIVE_ANSWERS:
+            return replace(self, predicted=torch.ones_like(self.predicted)).measure(metric)
+        return super().measure_baseline(metric)
 
     def only_answer(self) -> str | None:
         if (self.predicted == self.predicted[0]).all() and (

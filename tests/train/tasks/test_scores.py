@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 from sklearn import metrics as sk
 
+import gtscale
 from gtscale import data
 from gtscale.config import load_config
 from gtscale.registry.metrics import METRICS
@@ -83,6 +84,9 @@ def test_every_metric_and_its_baseline_are_scikit_learns(runs, command, task, ra
         assert summary["scores"][split] == pytest.approx(expected, rel=1e-5)
         assert summary["scores"][split][summary["metric"]] == summary[split]
         baseline = scikit_learns(task, labels, constant(task, labels), np.zeros_like(labels))
+        if "f1" in baseline:
+            always_yes = scikit_learns(task, labels, np.ones_like(labels), np.zeros_like(labels))
+            baseline |= {name: always_yes[name] for name in ("precision", "recall", "f1")}
         assert summary["baseline"][split] == pytest.approx(baseline, rel=1e-5, abs=1e-9)
 
 
@@ -212,12 +216,12 @@ def test_the_diagnostics_of_a_regression_show_its_first_target(runs, command):
 @pytest.mark.parametrize(
     ("task", "bias", "warning"),
     [
-        ("binary", "[-9]", "predicts one class, '0', for all 43 val nodes"),
-        ("multiclass", "[0,9,0,0]", "predicts one class, '1', for all 43 val nodes"),
-        ("multilabel", "[-9,-9,-9]", "predicts no target for all 43 val nodes"),
-        ("binary", "[0]", "does no better than the majority on the 43 val nodes: its roc_auc"),
-        ("multiclass", "[0,0,0,0]", "does no better than the majority on the 43 val nodes: its accuracy"),
-        ("regression", "[0,0,0]", "does no better than the mean on the 43 val nodes: its rmse"),
+        ("binary", "[-9]", "predicts the class '0' for all 43 validation nodes"),
+        ("multiclass", "[0,9,0,0]", "predicts the class '1' for all 43 validation nodes"),
+        ("multilabel", "[-9,-9,-9]", "predicts no target for all 43 validation nodes"),
+        ("binary", "[0]", "does no better than the majority on the 43 validation nodes: its roc_auc"),
+        ("multiclass", "[0,0,0,0]", "does no better than the majority on the 43 validation nodes: its accuracy"),
+        ("regression", "[0,0,0]", "does no better than the mean on the 43 validation nodes: its rmse"),
     ],
 )
 def test_a_useless_model_draws_one_warning(command, task, bias, warning):
@@ -233,6 +237,37 @@ def test_the_warnings_advice_mends_a_model_that_misses_a_rare_first_class(comman
     line = f"gtscale train {' '.join(write_graph('g.npz', 'binary', names=['ok', 'fraud']))} {QUICK} {model}"
     assert "train.threshold=f1, with train.positive_class=fraud." in command(line).err
     assert "warning: the model" not in command(f"{line} train.threshold=f1 train.positive_class=fraud").err
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ("model.args.bias=[9] train.threshold=0.01", "but all lie on one side of the threshold. Try another train.thr"),
+        ("model.args.bias=[9] train.metric=f1", "To look for the rare one, set train.positive_class=fraud."),
+        ("model.args.bias=[0] train.metric=recall train.positive_class=fraud", "predicting the positive class gives"),
+    ],
+)
+def test_the_warning_names_the_key_that_is_its_likely_cause(command, keys, words):
+    graph = " ".join(write_graph("g.npz", "binary", names=["ok", "fraud"]))
+    assert (
+        words
+        in command(f"gtscale train {graph} {QUICK} model.class=tests.train.tasks.labelled_graphs:Contrary {keys}").err
+    )
+
+
+def test_a_metric_of_your_own_is_about_the_positive_class(command):
+    keys = *write_graph("g.npz", "binary", names=["ok", "fraud"]), *SMALL.split(), "train.positive_class=fraud"
+    run = gtscale.fit({}, *keys, metric=lambda scores, labels: sk.average_precision_score(labels, scores))
+    assert run.summary["test"] == pytest.approx(run.summary["scores"]["test"]["average_precision"])
+
+
+def test_f1_is_refused_where_no_validation_node_is_positive(command, tmp_path):
+    rows = "".join(f"{k},{k},{int(k < 3)},{'train' if k < 10 else 'val'}\n" for k in range(20))
+    (tmp_path / "n.csv").write_text(f"id,x,y,split\n{rows}")
+    (tmp_path / "e.csv").write_text("source,target\n0,1\n1,0\n")
+    train = f"gtscale train {SMALL} data.edges=e.csv data.nodes=n.csv data.nodes.label=y data.nodes.split=split"
+    assert "no validation node is positive" in command(f"{train} train.metric=f1").err
+    assert "val scores for '1' at threshold 0.5: " in command(train).out  # There is no test split.
 
 
 def test_a_regression_that_is_far_off_still_finishes(command):
@@ -254,7 +289,7 @@ def test_a_useful_model_draws_none(runs, task):
         ("multiclass", "metric=f1", "Choose among accuracy, balanced_accuracy, macro_f1."),
         ("binary", "metric=auc", "train.metric must be 'auto', 'accuracy'"),
         ("multiclass", "threshold=f1", "is for binary and multilabel tasks"),
-        ("multilabel", "threshold=f1", "cannot choose its own. Give a number."),
+        ("multilabel", "threshold=f1", "only a binary task can choose one"),
         ("binary", "threshold=1", "Give a number between 0 and 1, or f1"),
         ("binary", "positive_class=yes", "the classes are '0', '1'"),
         ("multilabel", "positive_class=1", "is for binary tasks"),
