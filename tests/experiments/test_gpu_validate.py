@@ -165,5 +165,6 @@ def test_a_target_is_judged_only_at_full_size_on_an_h100(change, verdict):
 def test_the_wheels_cover_every_dependency_that_the_host_is_not_asked_for():
     needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     left = set(needed) - set((ROOT / "requirements-offline.txt").read_text().splitlines())
-    on_the_host, only_for_other_tests = {"torch", "numpy", "scipy", "pandas", "pyarrow", "matplotlib"}, {"ogb"}
+    on_the_host = {"torch", "numpy", "scipy", "pandas", "pyarrow", "matplotlib", "scikit-learn"}
+    only_for_other_tests = {"ogb"}
     assert {line.partition(">")[0] for line in left} == on_the_host | only_for_other_tests

@@ -110,7 +110,7 @@ def test_the_chosen_metric_picks_the_best_epoch(runs, command, task, metric):
 
 
 def test_every_metric_that_the_config_offers_is_compared():
-    assert {*OF_CLASSES, *OF_POSITIVES, *OF_RANKS, "rmse", "mae", "r2"} == METRICS.keys()
+    assert {*OF_CLASSES, *OF_POSITIVES, *OF_RANKS, "rmse", "mae", "r2"} == METRICS.keys() - {"mrr"}  # Links have ogb.
 
 
 @pytest.mark.parametrize(("metric", "ranks"), [("f1", 3), ("f1", 1), *((name, 1) for name in OF_CLASSES)])
@@ -244,15 +244,13 @@ def test_the_warnings_advice_mends_a_model_that_misses_a_rare_first_class(comman
     [
         ("model.args.bias=[9] train.threshold=0.01", "but all lie on one side of the threshold. Try another train.thr"),
         ("model.args.bias=[9] train.metric=f1", "To look for the rare one, set train.positive_class=fraud."),
-        ("model.args.bias=[0] train.metric=recall train.positive_class=fraud", "predicting the positive class gives"),
+        ("model.args.bias=[0] train.metric=recall", "predicting the positive class gives"),
     ],
 )
 def test_the_warning_names_the_key_that_is_its_likely_cause(command, keys, words):
     graph = " ".join(write_graph("g.npz", "binary", names=["ok", "fraud"]))
-    assert (
-        words
-        in command(f"gtscale train {graph} {QUICK} model.class=tests.train.tasks.labelled_graphs:Contrary {keys}").err
-    )
+    model = "model.class=tests.train.tasks.labelled_graphs:Contrary"
+    assert words in command(f"gtscale train {graph} {QUICK} {model} {keys}").err
 
 
 def test_a_metric_of_your_own_is_about_the_positive_class(command):
@@ -287,7 +285,7 @@ def test_a_useful_model_draws_none(runs, task):
     [
         ("regression", "metric=f1", "does not suit the task regression. Choose among rmse, mae, r2."),
         ("multiclass", "metric=f1", "Choose among accuracy, balanced_accuracy, macro_f1."),
-        ("binary", "metric=auc", "train.metric must be 'auto', 'accuracy'"),
+        ("binary", "metric=auc", "'auc' is not a metric. Give auto, accuracy"),
         ("multiclass", "threshold=f1", "is for binary and multilabel tasks"),
         ("multilabel", "threshold=f1", "only a binary task can choose one"),
         ("binary", "threshold=1", "Give a number between 0 and 1, or f1"),
