@@ -85,7 +85,8 @@ def test_edge_statistics_see_no_held_out_link(job, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("header", "separator"), [("source,target\n", ","), ("", "\t"), ("", " "), ("u;v\n", ";"), ("Held out\nsrc,dst\n", ",")]
+    ("header", "separator"),
+    [("source,target\n", ","), ("", "\t"), ("", " "), ("u;v\n", ";"), ("Held out\nsrc,dst\n", ",")],
 )
 def test_given_links_keep_their_order_and_leave_both_ways(job, tmp_path, header, separator):
     flipped = [pair[::-1] for pair in PAIRS[:5]]
@@ -180,7 +181,9 @@ def test_typed_links_leave_their_relation_and_its_reverse_only(shop, small_chunk
     assert (len(edges["user", "views", "item"]), graph.warnings) == (50, [])
 
 
-@pytest.mark.parametrize(("name", "reverse", "left"), [("rev_buys", None, 170), ("sold", "sold", 170), ("sold", None, 200)])
+@pytest.mark.parametrize(
+    ("name", "reverse", "left"), [("rev_buys", None, 170), ("sold", "sold", 170), ("sold", None, 200)]
+)
 def test_a_given_reverse_relation_loses_the_links_or_is_pointed_out(shop, name, reverse, left):
     path = shop["edge_types"]["buys"]["path"]
     mirror = {"path": path, "source": "target", "target": "source", "source_type": "item", "target_type": "user"}
@@ -210,11 +213,11 @@ def test_nothing_is_held_out_of_a_new_graph(job):
     assert (new.task, new.num_edges, new.links.train.shape, new.links.test.shape) == ("link", 400, (2, 200), (2, 0))
 
 
-def test_citeseer_links_join_planetoids_features(shared_data):
+def test_citeseer_links_join_planetoids_features(real_data):
     files = {"train": "train_pos", "val": "valid_pos", "test": "test_pos"}
     files |= {"val_negatives": "valid_neg", "test_negatives": "test_neg"}
-    paths = {key: shared_data / "graphs" / "citeseer-links" / f"{name}.txt" for key, name in files.items()}
-    graph = dataset(name="citeseer", root=shared_data / "graphs", task="link", links=paths)
+    paths = {key: real_data / "graphs" / "citeseer-links" / f"{name}.txt" for key, name in files.items()}
+    graph = dataset(name="citeseer", root=real_data / "graphs", task="link", links=paths)
     for key, path in paths.items():
         np.testing.assert_array_equal(getattr(graph.links, key).T, np.loadtxt(path, int))
     edges, train = ({x for x in unordered(pairs) if len(x) == 2} for pairs in (edge_list(graph), graph.links.train.T))

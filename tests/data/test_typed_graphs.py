@@ -99,7 +99,9 @@ def test_random_relations_match_pyg_across_chunks(tmp_path, small_chunks, undire
         oracle[name].num_nodes = size
     for source, name, target in [("a", "x", "b"), ("a", "y", "b"), ("b", "z", "a"), ("a", "own", "a")]:
         pairs = np.unique(random.integers([sizes[source], sizes[target]], size=(150, 2)), axis=0)
-        path = write(tmp_path / f"{name}.csv", "src,dst\n" + "".join(f"{u},{v}\n" for u, v in random.permutation(pairs)))
+        path = write(
+            tmp_path / f"{name}.csv", "src,dst\n" + "".join(f"{u},{v}\n" for u, v in random.permutation(pairs))
+        )
         edge_types[name] = {"path": path, "source_type": source, "target_type": target}
         oracle[source, name, target].edge_index = torch.tensor(pairs.T)
     graph = dataset(node_types=node_types, edge_types=edge_types, undirected=undirected)

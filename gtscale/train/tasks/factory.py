@@ -104,9 +104,7 @@ def _choose_threshold(task: Task, name: str, threshold: float | str) -> None:
     elif task.dataset.classes and task.standard_metrics:
         task.threshold_metric = threshold
     else:
-        raise UserError(
-            f"train.threshold is {threshold}, but only a binary task can choose one. Give a number."
-        )
+        raise UserError(f"train.threshold is {threshold}, but only a binary task can choose one. Give a number.")
 
 
 def _require_inherited(task: Task, method: str, setting: str) -> None:
