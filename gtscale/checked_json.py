@@ -2,7 +2,12 @@
 
 import json
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
+
+from gtscale.errors import UserError, explain_os_errors
 
 
 def with_checksum(values: dict[str, Any]) -> dict[str, Any]:
@@ -13,6 +18,34 @@ def with_checksum(values: dict[str, Any]) -> dict[str, Any]:
 def pop_checksum(values: dict[str, Any]) -> bool:
     """Remove the checksum, and return whether the rest matches it. A file of version 0.1.0 has none, and passes."""
     return "checksum" not in values or values.pop("checksum") == _checksum(values)
+
+
+@contextmanager
+def checked_values(path: Path, damage: str) -> Iterator[dict[str, Any]]:
+    """Yield the values of a file that must have a checksum.
+
+    If that does not match, or the block finds a value to be absent or wrong, a `UserError` says that the file `damage`.
+    """
+    with explain_os_errors("read", "Put the file back, or check its permissions.", path):
+        content = path.read_bytes()
+    try:
+        values = json.loads(content)
+        if "checksum" not in values or not pop_checksum(values):
+            raise ValueError("the checksum does not match")
+        yield values
+    except UserError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise UserError(f"{path} {damage}") from None
+
+
+def require_version(path: Path, found: int, known: int) -> None:
+    """Raise `UserError` if the version `found` in a file is later than the last that is `known`."""
+    if found > known:
+        raise UserError(
+            f"{path} was written by a later gtscale: it has version {found}, and this one reads up to version {known}. "
+            "Upgrade gtscale."
+        )
 
 
 def _checksum(values: dict[str, Any]) -> int:

@@ -32,9 +32,9 @@ def check_nodes(nodes: int, where: str) -> None:
     )
 
 
-def check_width(width: int, where: str, limit: int = MAX_WIDTH) -> None:
+def check_width(width: int, where: str, limit: int = MAX_WIDTH, fix: str = "Use fewer.") -> None:
     if width > limit:
-        raise UserError(f"{where} has {width:,} columns; the limit is {limit:,}. Use fewer.")
+        raise UserError(f"{where} has {width:,} columns; the limit is {limit:,}. {fix}")
 
 
 def check_disk(needed: int, folder: Path, action: str, key: str) -> None:

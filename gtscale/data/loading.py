@@ -30,7 +30,7 @@ from gtscale.data.arrays import Array
 from gtscale.data.graph_types import GraphTypes
 from gtscale.data.links import StoredLinks
 from gtscale.data.locate import locate
-from gtscale.data.messages import plural
+from gtscale.data.messages import plural, with_frame_names
 from gtscale.data.report import Report
 from gtscale.data.source import Origin
 from gtscale.data.store import checksums, dataset
@@ -279,7 +279,9 @@ def _dataset(store: _Store, origin: Origin, config: DataConfig, folder: Path, su
     train, val, test = ((flags & flag != 0) & labelled for flag in splits.FLAGS)
     overlapping = int(np.count_nonzero(train & val | train & test | val & test))
 
-    warnings = list(manifest.warnings)
+    warnings = list(map(with_frame_names, manifest.warnings))
+    if origin.transforms is not None:
+        warnings += _changes_since_training(nodes, origin, config, origin.transforms)
     if overlapping:
         warnings.append(f"{plural(overlapping, 'node')} in more than one of train, val and test: scores will flatter.")
     if left_out := int(np.count_nonzero((flags != 0) & ~labelled)):
@@ -328,6 +330,23 @@ def _dataset(store: _Store, origin: Origin, config: DataConfig, folder: Path, su
         types=None if manifest.types is None else _types(manifest.types, edges["edge_relations"]),
         links=None if manifest.links is None else StoredLinks(**manifest.links).open(edges),
     )
+
+
+def _changes_since_training(
+    nodes: dict[str, Array], origin: Origin, config: DataConfig, trained: Transforms
+) -> list[str]:
+    """Return warnings about the keys by which a new graph is read otherwise than its user may expect."""
+    found = []
+    if bool(origin.undirected) != trained.undirected:
+        found.append(
+            f"The model was trained {'with' if trained.undirected else 'without'} added reverse edges, but "
+            f"data.undirected is now {str(origin.undirected).lower()}, so its predictions may be poor."
+        )
+    if "splits" in nodes and config.split >= len(nodes["splits"]):
+        found.append(
+            f"The new graph has {plural(len(nodes['splits']), 'split')}, so data.split={config.split} uses none."
+        )
+    return found
 
 
 def _types(stored: dict[str, Any], edge_relations: Array) -> GraphTypes:

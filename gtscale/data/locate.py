@@ -11,7 +11,7 @@ from gtscale.data.datasets.catalog import NAMED_SETS, PLANETOID_PARTS, NamedSet,
 from gtscale.data.labels import label_kind
 from gtscale.data.messages import quoted_list, setting
 from gtscale.data.source import Origin
-from gtscale.data.table_files import require_path, table_parts
+from gtscale.data.table_files import require_path, table_parts, visible_files
 from gtscale.errors import UserError, explain_os_errors
 from gtscale.registry.readers import COMPRESSIONS, READERS
 
@@ -48,7 +48,7 @@ def locate(config: DataConfig) -> Origin:
         undirected = bool(undirected)
     if featureless == "auto":
         featureless = "edges" if any(file.name == "edge-feat.csv.gz" for file in claim.files) else "degree"
-    return Origin(name, *claim, undirected, kind, featureless, link_files=link_files)
+    return Origin(name, *claim, undirected, kind, featureless, link_files=link_files, model_files=_model_files(config))
 
 
 def on_disk(config: DataConfig) -> bool:
@@ -72,6 +72,11 @@ def on_disk(config: DataConfig) -> bool:
         return bool(_claim_under_root(config.name, config.root) or _users_archive(config.name, config.root))
     tables = [table.path for table in config.tables.values()]
     return all(path.exists() for path in ([config.path] if config.path else tables))
+
+
+def _model_files(config: DataConfig) -> list[Path]:
+    folders = {Path(table.text_model) for table in config.tables.values() if table.text and table.text_model}
+    return sorted(file for folder in folders if folder.is_absolute() for file in visible_files(folder))
 
 
 def _find(config: DataConfig) -> tuple[str, _Claim, NamedSet | None]:

@@ -18,6 +18,15 @@ def setting(key: str, value: str | list[str]) -> str:
     return f"{key}={shlex.quote(text if len(names) == 1 else f'[{text}]')}"
 
 
+def with_frame_names(text: str) -> str:
+    """Return a message in which the files that hold given DataFrames are named as the user knows them."""
+
+    def subscripts(found: re.Match[str]) -> str:
+        return "data" + "".join(f'["{key}"]' for key in found[1].split("."))
+
+    return re.sub(r"/\S*/given-\w+/graph/([\w .-]+?)\.parquet", subscripts, text)
+
+
 def quoted_list(names: list[str], most: int = 8) -> str:
     """Return the first `most` names in quotes, and the number of those left out."""
     more = f" and {len(names) - most:,} more" if len(names) > most else ""

@@ -39,6 +39,7 @@ class Origin:
         first_release: Whether to make the arrays that gtscale 0.1.0 made, flaws included, for a run that it trained.
         transforms: Those of a training graph, if they are to be applied to this one. None asks to fit them.
         link_files: The files of the tables in `data.links`.
+        model_files: The files of any text models that the tables name by their folders.
     """
 
     name: str
@@ -51,10 +52,11 @@ class Origin:
     first_release: bool = False
     transforms: Transforms | None = None
     link_files: list[Path] = field(default_factory=list)
+    model_files: list[Path] = field(default_factory=list)
 
     @property
     def all_files(self) -> list[Path]:
-        return self.files + self.link_files
+        return self.files + self.link_files + self.model_files
 
     @property
     def draws_links(self) -> bool:
@@ -76,6 +78,7 @@ class NodeSet:
         warnings: Sentences for the user.
         lines: How many lines of each kind its table has, if it comes from one.
         columns: Which of that table's columns give the features.
+        decimal_marks: Those that its numbers have shown, once they have been read.
         encoded: Chunks of the further features that those columns' categories, dates and text give.
         node_type: The name of the type, or None in a graph without types.
         ids_from_edges: Whether the nodes are only those that the edges name, so that tables of links may add more.
@@ -98,6 +101,7 @@ class NodeSet:
     encoded: Iterable[csr_array] = ()
     node_type: str | None = None
     ids_from_edges: bool = False
+    decimal_marks: set[str] = field(default_factory=set)
 
     @property
     def noun(self) -> str:
@@ -155,6 +159,7 @@ class EdgeSet:
         warnings: Sentences for the user, which `chunks` may add to while it is read.
         lines: How many lines of each kind its table has, if it comes from one.
         columns: Which of that table's columns give the features.
+        decimal_marks: Those that its numbers have shown, once they have been read.
         relation: In a typed graph, the source's type, the name and the target's type. Each end is numbered in its type.
         links: The source's own split for link prediction, if it has one.
     """
@@ -166,6 +171,7 @@ class EdgeSet:
     columns: Columns | None = None
     relation: Relation | None = None
     links: LinkSplit | None = None
+    decimal_marks: set[str] = field(default_factory=set)
 
     @property
     def noun(self) -> str:

@@ -9,7 +9,7 @@ from gtscale.registry.readers import TABLE_SUFFIXES
 def table_parts(path: Path, key: str) -> list[Path]:
     """Return the file at `path`, or the parts in that folder. `key` is the config key that gave the path."""
     require_path(path, key)
-    parts = [path] if path.is_file() else [file for file in _visible_files(path) if _is_part(file)]
+    parts = [path] if path.is_file() else [file for file in visible_files(path) if _is_part(file)]
     if not parts:
         raise UserError(
             f"{key}: the folder {path} holds no CSV, TSV or Parquet files. Give the table's file or folder."
@@ -19,7 +19,7 @@ def table_parts(path: Path, key: str) -> list[Path]:
 
 def other_files(path: Path) -> list[str]:
     """Return the names of the files in a table's folder that are neither parts nor bookkeeping."""
-    return [str(file.relative_to(path)) for file in _visible_files(path) if not _is_part(file)]
+    return [str(file.relative_to(path)) for file in visible_files(path) if not _is_part(file)]
 
 
 def require_path(path: Path, key: str) -> None:
@@ -28,7 +28,7 @@ def require_path(path: Path, key: str) -> None:
         raise UserError(f"{key}: {path} does not exist. Correct the path; a relative one starts at {Path.cwd()}.")
 
 
-def _visible_files(folder: Path) -> list[Path]:
+def visible_files(folder: Path) -> list[Path]:
     """Return the files under `folder`, without the bookkeeping that Spark and others start with `.` or `_`."""
     files = (file for file in folder.rglob("*") if not file.is_dir())
     return sorted(file for file in files if not any(name[0] in "._" for name in file.relative_to(folder).parts))

@@ -71,6 +71,7 @@ class SavedRun:
                 "how they are read. To predict for other nodes and edges, add --new-graph, or in Python "
                 "new_graph=True."
             )
+        preprocessing.require_same_text_models(self.folder, data, dataset)
         return dataset
 
     @cached_property

@@ -6,9 +6,10 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from gtscale.checked_json import pop_checksum, with_checksum
-from gtscale.data.transforms import Transforms
-from gtscale.errors import UserError, explain_os_errors
+from gtscale.checked_json import checked_values, require_version, with_checksum
+from gtscale.config import DataConfig
+from gtscale.data import Dataset
+from gtscale.data.transforms import Transforms, schema
 
 FILE = "preprocessing.json"
 FORMAT_VERSION = 1
@@ -31,20 +32,21 @@ class Preprocessing(BaseModel, frozen=True):
         """Return that of the run in the folder `run`, whose weights name the fingerprint `graph`, if it has one."""
         if not (path := run / FILE).exists():
             return None
-        with explain_os_errors("read", "Check its permissions.", path):
-            content = path.read_bytes()
-        try:
-            values = json.loads(content)
-            is_later = values["format_version"] > FORMAT_VERSION
-            if is_later or values["transforms"]["version"] > Transforms.model_fields["version"].default:
-                raise UserError(f"{path} was written by a later gtscale. Upgrade gtscale.")
-            if "checksum" not in values or not pop_checksum(values) or values["graph"] != graph:
-                raise ValueError
+        advice = "Put back a good copy, or delete it, so that it is made again from the files of the training graph."
+        with checked_values(path, f"is damaged, or belongs to another run. {advice}") as values:
+            require_version(path, values["format_version"], FORMAT_VERSION)
+            require_version(path, values["transforms"]["version"], schema.VERSION)
+            if values["graph"] != graph:
+                raise ValueError("it describes another graph")
             return cls.model_validate(values)
-        except UserError:
-            raise
-        except (ValueError, KeyError, TypeError):
-            raise UserError(
-                f"{path} is damaged, or belongs to another run. Put back a good copy, or delete it, so that it is "
-                "made again from the files of the training graph."
-            ) from None
+
+
+def require_same_text_models(run: Path, config: DataConfig, dataset: Dataset) -> None:
+    """Raise `UserError` if `dataset`, the training graph of the folder `run`, was embedded by another text model.
+
+    The fingerprint cannot tell, since the last bits of an embedding differ between machines.
+    """
+    is_embedded = any(table.text_model for table in config.tables.values())
+    if is_embedded and dataset.transforms and (kept := Preprocessing.read(run, dataset.fingerprint)) is not None:
+        for trained, present in zip(kept.transforms.embedded_texts, dataset.transforms.embedded_texts, strict=True):
+            trained.require_same_model(present)

@@ -18,6 +18,7 @@ from gtscale.kernels.cuda import CudaBackend
 from gtscale.kernels.dispatch import backend_for
 from gtscale.runs.checkpoint import Checkpoint, State, decode_state, file_name, newest_first
 from gtscale.runs.folder import NOT_IN_FOLDER_NAME, RunFolder, default_folder
+from gtscale.runs.preprocessing import require_same_text_models
 from gtscale.runs.records import Summary
 from gtscale.runtime.job import Job
 from gtscale.train.consistency import Description, as_override, differences, with_later_keys
@@ -35,7 +36,11 @@ def folder_of(config: Config) -> Path:
 def load_graph(config: Config, job: Job) -> Dataset:
     """Open the job's graph as the run in its folder read it, if there is one. Every rank must call it."""
     found = _last_state(folder_of(config)) if job.is_main else None
-    return load_as_trained(config.data, job.broadcast(found[1].job["graph"].encode() if found else b"").decode())
+    fingerprint = job.broadcast(found[1].job["graph"].encode() if found else b"").decode()
+    dataset = load_as_trained(config.data, fingerprint)
+    if dataset.fingerprint == fingerprint:
+        require_same_text_models(folder_of(config), config.data, dataset)
+    return dataset
 
 
 def starting_point(config: Config, description: Description, folder: RunFolder | None, job: Job) -> Checkpoint:

@@ -6,10 +6,12 @@ import shutil
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy import sparse
+from torch_geometric.data import Data
 
 from gtscale.config import DataConfig, load_config
-from gtscale.data import load
+from gtscale.data import load, save_pyg
 from gtscale.data.loading import load_as_trained, load_new, transforms_of
 from gtscale.data.transforms import Transforms
 from gtscale.errors import UserError
@@ -39,7 +41,11 @@ def test_numbers_are_filled_and_standardised_as_in_training(tmp_path):
     np.testing.assert_allclose(data.edge_features, [[(-7 - weights.mean()) / weights.std()]], rtol=1e-6)
     assert data.weight_map == trained.weight_map is not None
     assert data.transforms == trained.transforms
-    assert data.warnings == ["1 missing node feature value: filled with the training graph's column means."]
+    assert data.warnings == [
+        "1 missing node feature value: filled with the training graph's column means.",
+        "The node features 'column 0' lie far outside their range in training: the first is from 0 to 100, and was "
+        "from 1 to 6. Check the units.",
+    ]
 
 
 @pytest.mark.parametrize("was_sparse", [False, True])
@@ -168,3 +174,44 @@ def test_transforms_are_not_recovered_from_other_files(tmp_path):
     write_npz(config.path, edges=RING[:2])
     with pytest.raises(UserError, match="no longer gives the graph"):
         transforms_of(config, trained)
+
+
+@pytest.mark.parametrize("standardize", [False, True])
+def test_a_column_that_never_varied_keeps_its_training_value(tmp_path, standardize):
+    keys = tables(tmp_path, "id,empty,same,x\na,,7,1\nb,,7,3\n", features="*")
+    trained = dataset(**keys, standardize=standardize)
+    data = new(trained, **tables(tmp_path, "id,empty,same,x\na,500,7,1\nb,2,9,3\n"))
+    np.testing.assert_array_equal(dense(data.features), dense(trained.features))
+    assert "'empty', 'same' had one value or none in training" in data.warnings[0]
+
+
+def test_a_sparse_column_that_training_never_saw_stays_zero(tmp_path):
+    def saved(name, matrix):
+        graph = Data(x=torch.tensor(matrix).to_sparse(), edge_index=torch.tensor(RING).T)
+        return save_pyg(graph, tmp_path / name)
+
+    trained = dataset(path=saved("a", np.eye(20, 30)))
+    data = new(trained, path=saved("b", np.eye(20, 30) + np.eye(20, 30, 29)))
+    np.testing.assert_array_equal(dense(data.features), np.eye(20, 30))
+    assert "'column 29' had one value" in data.warnings[0]
+
+
+def test_the_decimal_mark_of_training_settles_an_ambiguous_number(tmp_path):
+    trained = dataset(**tables(tmp_path, "id\tx\na\t1.234\nb\t0,5\n", features="x"))
+    data = new(trained, **tables(tmp_path, "id\tx\na\t1.234\nb\t7\n"))
+    assert (data.features[:, 0].tolist(), "'1.234' are read as over a thousand" in data.warnings[0]) == (
+        [1234, 7],
+        True,
+    )
+    assert new(trained, **tables(tmp_path, "id\tx\na\t1.25\nb\t7\n")).features[:, 0].tolist() == [1.25, 7]
+
+
+def test_a_label_by_number_is_found_again_and_a_lost_one_is_pointed_out(tmp_path):
+    trained = dataset(**tables(tmp_path, "id,x,y\na,1,no\nb,2,yes\n", features="x", label="3"))
+    later = "id,y,x,fold\na,yes,1,val\nb,no,2,val\n"
+    data = new(trained, **tables(tmp_path, later, label="3"))
+    assert (data.labels[:, 0].tolist(), data.warnings) == ([1, 0], [])
+    (warning,) = new(trained, **tables(tmp_path, later, label="why", split="folds")).warnings
+    assert "has no column named 'why', 'folds'" in warning
+    changed = new(trained, **tables(tmp_path, later, label="y", split="fold"), split=2, undirected=True).warnings
+    assert ["trained without added reverse" in changed[0], "data.split=2 uses none" in changed[1]] == [True, True]

@@ -171,18 +171,18 @@ def _tables(written: list[WrittenNodes | WrittenEdges], origin: Origin) -> dict[
 def _content_digest(origin: Origin, config: DataConfig, tables: list[Columns], folder: Path) -> bytes:
     """Record the checksums of the arrays in `folder`, and return a digest of the graph.
 
-    The last bits of a text's embedding differ between machines. So where there is one, the source files and the choice
-    of columns stand in for the features.
+    The last bits of a text's embedding differ between machines. So where there is one, the source files and what was
+    fitted to their columns stand in for the features.
     """
-    encoders = [encoder for columns in tables for encoder in columns.encoders]
-    if not any(isinstance(encoder, EmbeddedText) for encoder in encoders):
+    if not any(isinstance(encoder, EmbeddedText) for columns in tables for encoder in columns.encoders):
         return checksums.record(folder)
     digest = checksums.record(folder, with_features=False)
     for path in origin.files:
         with path.open("rb") as file:
             digest += hashlib.file_digest(file, "sha256").digest()
-    choices = [[columns.numbers for columns in tables], [[x.key, x.name, x.width] for x in encoders]]
-    return digest + json.dumps([*choices, config.standardize]).encode()
+    fitted = [columns.model_dump(exclude={"encoders": {"__all__": {"model", "probe"}}}) for columns in tables]
+    widths = [columns.encoded_width for columns in tables]
+    return digest + json.dumps([fitted, widths, config.standardize, origin.featureless]).encode()
 
 
 def _topology(counts: EdgeCounts) -> dict[str, Any]:

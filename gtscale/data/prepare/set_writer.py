@@ -60,9 +60,11 @@ class SetWriter:
     def write_edges(self, edges: EdgeSet, num_nodes: int, undirected: bool, folder: Path) -> EdgeCounts:
         columns = edges.columns or Columns()
         trained = self._trained.of_edges(edges.relation).scaling if self._trained else None
-        stats = self._new_stats(edges.width, kind=edges.noun, encoded=columns.encoded_width, trained=trained)
+        stats = self._new_stats(
+            edges.width, kind=edges.noun, encoded=columns.encoded_width, trained=trained, names=columns.number_names
+        )
         counts = write_edges(edges.chunks, num_nodes, stats, undirected, folder, self.scratch)
-        fitted = EdgeTransforms(columns=columns, scaling=stats.scaling(), relation=edges.relation)
+        fitted = EdgeTransforms(columns=_as_read(edges), scaling=stats.scaling(), relation=edges.relation)
         self.edge_sets.append(WrittenEdges(edges, stats, fitted))
         return counts
 
@@ -73,7 +75,9 @@ class SetWriter:
         if nodes.features is None and not columns.encoded_width:
             featureless = (trained and trained.featureless) or self._featureless
             nodes.features = derive(featureless)
-        new_stats = partial(self._new_stats, kind=nodes.noun, trained=trained.scaling if trained else None)
+        new_stats = partial(
+            self._new_stats, kind=nodes.noun, trained=trained.scaling if trained else None, names=columns.number_names
+        )
 
         if nodes.features is None:
             stats, scaling = new_stats(0), Scaling()
@@ -88,6 +92,12 @@ class SetWriter:
         if columns.encoded_width:
             shape = nodes.count, columns.encoded_width
             stored = append_features(nodes.encoded, shape, stats.width, self.where, folder, self.scratch)
-        fitted = NodeTransforms(columns=columns, scaling=scaling, featureless=featureless)
+        fitted = NodeTransforms(columns=_as_read(nodes), scaling=scaling, featureless=featureless)
         self.node_sets.append(WrittenNodes(nodes, stats, fitted, stored))
         return stored
+
+
+def _as_read(source: NodeSet | EdgeSet) -> Columns:
+    """Return the set's columns with their decimal mark, which is known only once they have been read."""
+    decimal = min(source.decimal_marks) if len(source.decimal_marks) == 1 else None
+    return (source.columns or Columns()).model_copy(update={"decimal": decimal})

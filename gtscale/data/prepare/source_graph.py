@@ -76,7 +76,9 @@ class SourceGraph:
             limits.check_nodes(nodes.count, where if name is None else f"The node type {name} of {where}")
         limits.check_nodes(self.num_nodes, where)
         width = sum(edges.width for edges in self.edge_sets.values())
-        limits.check_width(width, f"The edge feature array of {where}", limits.MAX_EDGE_WIDTH)
+        is_encoded = any(edges.columns and edges.columns.encoded_width for edges in self.edge_sets.values())
+        fix = "Use fewer, or lower text_width or max_categories." if is_encoded else "Use fewer."
+        limits.check_width(width, f"The edge feature array of {where}", limits.MAX_EDGE_WIDTH, fix)
         for relation in self.relations:
             if absent := {relation[0], relation[2]} - self.node_sets.keys():
                 raise UserError(f"{where} has the relation {relation_text(relation)}, but no {min(absent)}. Add them.")

@@ -106,4 +106,5 @@ class Manifest:
         return cls(**values)
 
     def write(self, folder: Path) -> None:
-        (folder / _FILE).write_text(json.dumps(with_checksum(asdict(self)), indent=1))
+        values = {key: x for key, x in asdict(self).items() if x is not None or key not in ("types", "links")}
+        (folder / _FILE).write_text(json.dumps(with_checksum(values), indent=1))

@@ -31,7 +31,6 @@ class Encoder(Fitted):
     """
 
     key: ClassVar[str]  # The table's config key that asks for it.
-    unseen_rule: ClassVar[str] = ""  # For the warning: what the cells that `unseen` marks are, and what they become.
 
     name: str
 
@@ -56,3 +55,7 @@ class Encoder(Fitted):
     def unseen(self, cells: pa.Array) -> Array:
         """Return a mask of the cells for which training has not prepared the model."""
         return np.zeros(len(cells), bool)
+
+    def unseen_rule(self, examples: str) -> str:
+        """Return what the cells that `unseen` marks are, with these `examples`, and what they become."""
+        return ""

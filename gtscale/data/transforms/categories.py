@@ -25,7 +25,6 @@ class Categories(Encoder):
     """
 
     key: ClassVar[str] = "categorical"
-    unseen_rule: ClassVar[str] = "with a category that was unseen or rare in training ({}): all share one value"
 
     kind: Literal["categories"] = "categories"
     values: list[str]
@@ -55,6 +54,11 @@ class Categories(Encoder):
 
     def unseen(self, cells: pa.Array) -> Array:
         return self._codes(cells) < 0
+
+    def unseen_rule(self, examples: str) -> str:
+        # The rare categories are not kept, so they cannot be told from new ones.
+        seen = "never saw, or saw too rarely to give it a feature" if self.rare_rows else "never saw"
+        return f"with a category that training {seen} ({examples}): all of the column's features are 0 there"
 
     def _codes(self, cells: pa.Array) -> Array:
         """Return each cell's position in `values`, or -1."""

@@ -20,14 +20,21 @@ class Columns(Fitted):
     Attributes:
         numbers: The numeric columns, each with the number of values in a cell.
         encoders: Those of the categories, dates and text, whose features follow the numbers.
+        decimal: The decimal mark that the numbers showed, if they showed one.
     """
 
     numbers: dict[str, int] = Field(default_factory=dict)
     encoders: list[AnyEncoder] = Field(default_factory=list)
+    decimal: str | None = None
 
     @property
     def names(self) -> list[str]:
         return list(dict.fromkeys([*self.numbers, *(encoder.name for encoder in self.encoders)]))
+
+    @property
+    def number_names(self) -> list[str]:
+        """Return the column from which each numeric feature comes."""
+        return [name for name, width in self.numbers.items() for _ in range(width)]
 
     @property
     def encoded_width(self) -> int:

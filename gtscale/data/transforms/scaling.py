@@ -17,20 +17,21 @@ class Scaling(Fitted):
         means: Each column's mean, which fills its gaps.
         deviations: Each column's standard deviation, or None if the columns are not standardised.
         sparse: Whether the columns were mostly zeros. They are then not centred, which would fill in the zeros.
+        ranges: Each column's least and largest value, or None in the transforms of version 1.
     """
 
     means: list[float] = Field(default_factory=list)
     deviations: list[float] | None = None
     sparse: bool = False
+    ranges: tuple[list[float], list[float]] | None = None
 
     @classmethod
-    def fit(cls, means: Array, variances: Array | None, sparse: bool) -> Self:
-        """Return the scaling of columns with these moments. Without `variances`, it only fills gaps."""
-        if variances is None:
-            return cls(means=means.tolist(), sparse=sparse)
-        deviations = np.sqrt(variances)
-        is_constant = deviations <= 1e-12 * np.abs(means)
-        return cls(means=means.tolist(), deviations=np.where(is_constant, 1, deviations).tolist(), sparse=sparse)
+    def fit(cls, means: Array, variances: Array | None, sparse: bool, ranges: Array) -> Self:
+        """Return the scaling of columns with these moments and `[2, columns]` ranges. `variances` standardise."""
+        deviations = None
+        if variances is not None:
+            deviations = np.where(np.sqrt(variances) <= 1e-12 * np.abs(means), 1, np.sqrt(variances)).tolist()
+        return cls(means=means.tolist(), deviations=deviations, sparse=sparse, ranges=ranges.tolist())
 
     @property
     def width(self) -> int:

@@ -6,14 +6,15 @@ from typing import Self
 
 from pydantic import Field
 
-from gtscale.checked_json import pop_checksum, with_checksum
+from gtscale.checked_json import checked_values, require_version, with_checksum
 from gtscale.config.data import Encodings
 from gtscale.data.graph_types import Relation, relation_text
 from gtscale.data.transforms.base import Fitted
 from gtscale.data.transforms.columns import Columns
 from gtscale.data.transforms.label_encoding import LabelEncoding
 from gtscale.data.transforms.scaling import Scaling
-from gtscale.errors import UserError, explain_os_errors
+from gtscale.data.transforms.text import EmbeddedText
+from gtscale.errors import UserError
 from gtscale.files import atomic_write
 
 FILE = "transforms.json"
@@ -107,28 +108,20 @@ class Transforms(Fitted):
             f"and the relations {relations}. Give exactly these; a relation may have no edges."
         )
 
+    @property
+    def embedded_texts(self) -> list[EmbeddedText]:
+        """Return the encoders of all columns that a text model embeds."""
+        sets: list[NodeTransforms | EdgeTransforms] = [*self.node_types.values(), *self.relations]
+        tables = [self.node_columns, self.edge_columns, *(fitted.columns for fitted in sets)]
+        return [x for columns in tables for x in columns.encoders if isinstance(x, EmbeddedText)]
+
     @classmethod
     def read(cls, path: Path) -> Self:
         """Read the file that `write` made, or raise `UserError` if it is damaged or of a later version."""
-        with explain_os_errors("read", "Put the file back.", path):
-            content = path.read_bytes()
-        try:
-            values = json.loads(content)
-            if not pop_checksum(values):
-                raise ValueError("the checksum does not match")
-            if values["version"] > VERSION:
-                raise UserError(
-                    f"{path} has version {values['version']}, and this gtscale reads up to version {VERSION}. "
-                    "Upgrade gtscale."
-                )
+        advice = "Put back a good copy, or delete it so that it is made again from the files of the training graph."
+        with checked_values(path, f"is damaged. {advice}") as values:
+            require_version(path, values["version"], VERSION)
             return cls.model_validate(values)
-        except UserError:
-            raise
-        except (ValueError, KeyError, TypeError):
-            raise UserError(
-                f"{path} is damaged. Put back a good copy, or delete it so that it is made again from the files "
-                "of the training graph."
-            ) from None
 
     def write(self, path: Path) -> None:
         """Write the transforms to `path` as JSON, whole or not at all."""

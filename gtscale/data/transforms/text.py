@@ -15,8 +15,9 @@ from gtscale.data.transforms.base import Encoder
 from gtscale.errors import UserError, as_user_error
 
 # Chinese and Japanese put no spaces between words, so each of their characters counts as one.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
-_WORD = rf"[^\W{_UNSPACED}]+|[{_UNSPACED}]"
+_UNSPACED = "[\u3040-\u30ff\u3400-\u9fff]\\pM*"
+_ACCENTS = "[\u0300-\u036f\ufe00-\ufe0f]"  # With the selectors of a glyph's variants. Other marks may be vowels.
+_BETWEEN_WORDS = r"[^\pL\pM\pN_]+"
 _PROBE = "A sentence by which the model is recognised: 1, 2, 3."
 
 
@@ -39,11 +40,9 @@ class HashedText(Encoder):
     def apply(self, cells: pa.Array) -> csr_array:
         from sklearn.feature_extraction.text import HashingVectorizer
 
-        words = HashingVectorizer(
-            n_features=self.buckets, token_pattern=_WORD, strip_accents="unicode", binary=True, alternate_sign=False
-        )
+        words = HashingVectorizer(n_features=self.buckets, analyzer=str.split, binary=True, alternate_sign=False)
         coded = pc.dictionary_encode(cells)
-        return csr_array(words.transform(coded.dictionary.to_pylist()), dtype=np.float32)[coded.indices.to_numpy()]
+        return csr_array(words.transform(_spaced_words(coded.dictionary)), dtype=np.float32)[coded.indices.to_numpy()]
 
     def __str__(self) -> str:
         return f"words hashed into {plural(self.buckets, 'feature')}"
@@ -74,13 +73,17 @@ class EmbeddedText(Encoder):
 
     def with_model(self, model: str) -> Self:
         """Return this encoder with the model in its present place, or raise `UserError` if that is another model."""
-        probe = _embed(model, [_PROBE])[0]
-        if len(probe) != self.width or np.linalg.norm(probe - self.probe) > 1e-2:
-            raise UserError(
-                f"The text model {model} is not the one that embedded the column {self.name!r} in training, which was "
-                f"then at {self.model}. Set the table's text_model to a copy of that one, or train again."
-            )
+        found = self.model_copy(update={"model": model, "probe": _embed(model, [_PROBE])[0].tolist()})
+        self.require_same_model(found)
         return self.model_copy(update={"model": model})
+
+    def require_same_model(self, other: Self) -> None:
+        """Raise `UserError` unless `other` embeds text as this encoder of a training graph does."""
+        if other.width != self.width or np.linalg.norm(np.subtract(other.probe, self.probe)) > 1e-2:
+            raise UserError(
+                f"The text model {other.model} is not the one that embedded the column {self.name!r} in training, "
+                f"which was then at {self.model}. Set the table's text_model to a copy of that one, or train again."
+            )
 
     def apply(self, cells: pa.Array) -> csr_array:
         coded = pc.dictionary_encode(cells)
@@ -92,14 +95,21 @@ class EmbeddedText(Encoder):
         return f"{plural(self.width, 'feature')} from {self.model}"
 
 
+def _spaced_words(texts: pa.Array) -> list[str]:
+    """Return each text as its words, in lower case and without accents, with spaces between them."""
+    texts = pc.replace_substring_regex(pc.utf8_lower(pc.utf8_normalize(texts, "NFKD")), _ACCENTS, "")
+    texts = pc.replace_substring_regex(texts, _UNSPACED, r" \0 ")
+    return list(pc.replace_substring_regex(texts, _BETWEEN_WORDS, " ").to_pylist())
+
+
 def _embed(model: str, texts: list[str]) -> Array:
     return load_model(model).encode(texts, normalize_embeddings=True, show_progress_bar=False).astype(np.float32)
 
 
-@lru_cache(maxsize=2)  # The node table and the edge table may each have one.
+@lru_cache(maxsize=2)  # The node tables and the edge tables may each have one.
 def load_model(model: str) -> Any:
     """Return the sentence-transformers model of this name or in this folder. `cache_clear` frees its memory."""
-    with as_user_error("text_model needs sentence-transformers", "Run pip install 'gtscale[text]'.", ImportError):
+    with as_user_error("text_model needs sentence-transformers", "Run pip install sentence-transformers.", ImportError):
         from sentence_transformers import SentenceTransformer
 
     fix = "Give text_model the name of a sentence-transformers model or, with no network, the folder of a copy."

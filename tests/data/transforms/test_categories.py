@@ -23,7 +23,8 @@ def test_rare_and_unseen_categories_share_one_value(prepare):
     assert dense(data.features).tolist() == [[0, 0], [0, 1], [0, 0], [0, 0], [0, 0]]
     assert dense(trained.features)[4].tolist() == [0, 0]
     (warning,) = data.warnings
-    assert "column 'c': 4 rows with a category that was unseen or rare in training ('New', 'rare', '')" in warning
+    assert "column 'c': 4 rows with a category that training never saw, or saw too rarely" in warning
+    assert "('New', 'rare', an empty cell)" in warning
 
 
 @pytest.mark.parametrize(
@@ -51,3 +52,13 @@ def test_a_column_of_ids_gives_no_feature_and_a_warning(prepare):
     assert "30 of 30 rows have a rare category" in data.warnings[0]
     assert data.report.features_from == "log in- and out-degree"
     assert prepare(["x", "y"], data).features.shape == (2, 2)
+
+
+def test_a_new_category_is_called_unseen_only_where_none_was_rare(prepare):
+    assert "training never saw ('c')" in prepare(["c"], prepare(list("aabb"), categorical="c")).warnings[0]
+
+
+def test_marks_that_merge_into_the_missing_category_are_named(prepare):
+    assert prepare(["None", "None", "a", "a"], categorical="c").warnings == []
+    (warning,) = prepare(["None", "", "-", "a", "a"], categorical="c").warnings
+    assert "an empty cell, '-', 'None' all count as missing" in warning

@@ -127,7 +127,7 @@ def test_a_new_graph_reports_its_edges_and_needs_every_column(tmp_path):
     nodes, edges = shop()
     transforms = load(saved(tmp_path, nodes, edges)).transforms
     data = load_new(saved(tmp_path, nodes, edges.assign(kind="theft")), transforms)
-    assert any("e.csv, column 'kind': 200 rows with a category that was unseen" in x for x in data.warnings)
+    assert any("e.csv, column 'kind': 200 rows with a category that training never saw" in x for x in data.warnings)
     for config, message in [
         (saved(tmp_path / "a", nodes.drop(columns=["bio", "age"]), edges), "trained on: 'age', 'bio'"),
         (saved(tmp_path / "b", nodes, edges.drop(columns="when")), "e.csv lacks .* trained on: 'when'"),
@@ -178,3 +178,30 @@ def test_class_counts_suit_the_task(command, tmp_path, labels, expected):
 def test_a_column_that_tells_nothing_draws_a_warning(prepare, key, cell):
     (warning,) = prepare([cell] * 3, **{key: "c"}).warnings
     assert warning.endswith(f"tells nothing. Check data.nodes.{key}.")
+
+
+@pytest.mark.parametrize("cells", [["M", "F", "F"], ["18-24", "65+", "25-34"], ["yes", "no", "maybe"]])
+def test_short_categories_under_features_get_the_hint(prepare, cells):
+    with pytest.raises(UserError, match=r"Move 'c' to data\.nodes\.categorical"):
+        prepare(cells, features="c")
+
+
+def test_a_star_may_find_every_column_taken(prepare):
+    assert prepare(list("aabb"), features="*", categorical="c").features.shape == (4, 2)
+
+
+@pytest.mark.parametrize(
+    ("rows", "keys", "message"),
+    [
+        (
+            "a,b," + "x" * 90 + "\n",
+            {},
+            "xx...' has 3 cells, but the table has 4 columns. If its last cells are empty, end",
+        ),
+        ("a,b\0,x,y\n", {}, "It holds NUL characters"),
+        ("", {"text": ["one", "two"], "text_width": 4096}, "lower text_width or max_categories"),
+    ],
+)
+def test_refusals_name_their_fix(tmp_path, rows, keys, message):
+    path = write(tmp_path / "e.csv", "src,dst,one,two\n" + "a,b,x,y\n" * 3 + rows)
+    assert message in refusal(edges={"path": path, **keys})

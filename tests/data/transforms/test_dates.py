@@ -3,6 +3,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from gtscale.data.transforms.dates import Dates
 from gtscale.errors import UserError
 from tests.data.helpers import dense
 
@@ -40,6 +41,8 @@ def test_the_features_are_a_trend_and_the_phases_of_year_week_and_day(prepare):
         (DAYS, ["year", "week"]),
         (pd.date_range("2020-01-05", periods=60, freq="7D"), ["year"]),
         (pd.date_range("2020-01-05", periods=60, freq="h"), ["day"]),
+        (pd.date_range("2020-01-01", periods=60, freq="MS"), ["year"]),
+        (pd.date_range("1980-01-01", periods=60, freq="YS"), []),
     ],
 )
 def test_only_what_varies_in_training_is_a_feature(prepare, times, cycles):
@@ -109,6 +112,9 @@ def test_one_late_row_settles_the_order_for_the_whole_column(prepare):
         (["13/1/2020", "1/13/2020"], {}, "row 3.*'1/13/2020' is not a date in the order dmy, which '13/1/2020' has"),
         (["13/1/2020"], {"date_order": "mdy"}, "not a date in the order mdy, as data.nodes.date_order says"),
         *[(["2020-01-01", x], {}, f"row 3.*'{x}' is not a date") for x in ("soon", "2021-02-29", "1.2.3", "10:11:12")],
+        (["2024.01", "2024.5"], {}, "may be a month or a fraction of a year"),
+        (["202403311415"], {}, "is not a date"),
+        (["99-Mar-15"], {}, "must have the year first.*date_order=ymd"),
         (["43831"], {}, "may be a spreadsheet's number for a date"),
         (["2020-01-01 25:00"], {}, "is not a date"),
     ],
@@ -144,7 +150,7 @@ def test_later_dates_continue_the_trend_up_to_a_limit(prepare):
     assert features(trained)[:, 0].max() < features(soon)[0, 0] < features(soon)[1, 0] < 2 and soon.warnings == []
     far = prepare(["2300-01-01", "1800-01-01", ""], trained)
     assert features(far)[:, 0].tolist() == [2, -2, 0]
-    assert "3 rows with a date unlike any in training ('2300-01-01', '1800-01-01', '')" in far.warnings[0]
+    assert "3 rows with a date unlike any in training ('2300-01-01', '1800-01-01', an empty cell)" in far.warnings[0]
 
 
 def test_a_mistyped_year_does_not_squash_the_trend(prepare):
@@ -156,3 +162,35 @@ def test_a_month_is_its_first_day(prepare, cells):
     trained = prepare(spelled(DAYS), dates="c")
     expected = features(prepare(["2020-03-01", "2021-09-01"], trained))
     np.testing.assert_array_equal(features(prepare(cells, trained)), expected)
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [
+        ([f"{k % 12 + 1}/1/2024" for k in range(40)] + ["13/1/2024"], "row 42, column 'c': '13/1/2024' sets the order"),
+        (["3/4/2024", "13.02.2024"], "sets the order dmy for dates such as '3/4/2024'"),
+        (["24-Mar-15", "25-Mar-15"], "If the year comes first, set data.nodes.date_order=ymd"),
+        (["2024033114", "2024040114"], "'2024033114' is read as 2034-02-20, since it is taken for Unix time"),
+    ],
+)
+def test_a_doubtful_reading_is_pointed_out(prepare, cells, message):
+    (warning,) = prepare(cells, dates="c").warnings
+    assert message in warning
+
+
+def test_the_year_may_come_before_a_months_name_and_milliseconds_may_be_early(prepare):
+    trained = prepare(["1990-01-01", "2030-06-02"], dates="c")
+    expected = features(prepare(["2024-03-15", "1999-01-01"], trained))
+    np.testing.assert_array_equal(features(prepare(["24-Mar-15", "915148800000"], trained, date_order="ymd")), expected)
+
+
+def test_an_order_from_training_is_named_as_such(prepare):
+    trained = prepare(spelled(DAYS, "%m/%d/%Y"), dates="c")
+    with pytest.raises(UserError, match="in the order mdy, which the training table had"):
+        prepare(["99/03/15"], trained)
+
+
+def test_a_small_batch_counts_for_its_rows_only():
+    many, few = np.linspace(1e9, 2e9, 100_000), np.full(1000, -2e9)
+    fitted = Dates.fit("c", [Dates.summarize(pa.array(times)) for times in (many, few)], None)
+    assert fitted.period == pytest.approx(np.quantile(np.concatenate([many, few]), [0.05, 0.95]), rel=1e-3)

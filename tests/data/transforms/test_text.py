@@ -12,6 +12,7 @@ from gtscale.config import DataConfig
 from gtscale.data import load
 from gtscale.data.transforms import text
 from gtscale.errors import UserError
+from tests.commands import QUICK
 from tests.data.helpers import dense, write
 
 
@@ -29,9 +30,15 @@ def test_words_are_hashed_sparsely_whatever_their_case_and_accents(prepare):
     )
 
 
+def test_vowel_signs_and_voicing_marks_tell_words_apart(prepare):
+    rows = dense(prepare(["किताब", "कुतुब", "がき", "かき", "か\u3099き", "snake_case"], text="c").features)
+    assert np.count_nonzero(rows, axis=1).tolist() == [1, 1, 2, 2, 2, 1]
+    assert [rows[0] @ rows[1], rows[2] @ rows[3], rows[2] @ rows[4]] == pytest.approx([0, 0.5, 1])
+
+
 def test_a_text_model_without_the_extra_names_it(prepare, monkeypatch):
     monkeypatch.setitem(sys.modules, "sentence_transformers", None)
-    with pytest.raises(UserError, match=r"gtscale\[text\]"):
+    with pytest.raises(UserError, match="pip install sentence-transformers"):
         prepare(["a"], text="c", text_model="any")
 
 
@@ -81,3 +88,18 @@ def test_the_fingerprint_follows_the_text_and_not_the_last_bits_of_its_embedding
     elsewhere = prepared("c", "red")
     assert not np.array_equal(here.edge_features, elsewhere.edge_features)
     assert here.fingerprint == elsewhere.fingerprint != other_text.fingerprint
+
+
+@pytest.mark.slow
+def test_a_run_notices_another_text_model_or_date_order(tmp_path, command):
+    rows = "".join(f"{k},{['red', 'blue'][k % 2]},{k % 2},{k % 5 + 1}/{k % 7 + 1}/2024\n" for k in range(20))
+    write(tmp_path / "n.csv", "id,note,y,day\n" + rows)
+    write(tmp_path / "e.csv", "src,dst\n0,1\n")
+    save_model(tmp_path / "model", seed=0)
+    keys = "path=n.csv label=y text=note text_model=model dates=day date_order=dmy"
+    train = f"gtscale train data.edges=e.csv {' '.join(f'data.nodes.{x}' for x in keys.split())} {QUICK} output=run"
+    assert command(train).status == command("gtscale predict run --out p.csv").status == 0
+    assert "has changed since" in command("gtscale predict run data.nodes.date_order=mdy --out q.csv").err
+    save_model(tmp_path / "model", seed=1)
+    for line in (train, "gtscale predict run --out q.csv"):
+        assert "is not the one that embedded the column 'note'" in command(line).err

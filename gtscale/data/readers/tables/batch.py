@@ -123,7 +123,12 @@ class Batch:
         if doubt := self.number_format.find_mark(text):
             problem = f"may have three decimals or be over a thousand. Set {decimal}='.' or {decimal}=','."
             raise self.error(*doubt, problem)
-        if was_open and (mark := self.number_format.mark) and not self.number_format.is_continental:
+        if was_open and (cell := self.number_format.assumed):
+            self.reading.warn(
+                f"{self.path}: cells such as {cell!r} are read as over a thousand, since the training table had the "
+                f"decimal mark {self.number_format.mark!r}. To confirm or change that, set {decimal}."
+            )
+        elif was_open and (mark := self.number_format.mark) and not self.number_format.is_continental:
             for name, column in text.items():
                 if mark == ",":
                     cells = column.filter(pc.match_substring_regex(column, r"^[-+]?[\d.]+,\d+$"))

@@ -12,6 +12,7 @@ from gtscale.data.readers.tables.date_format import looks_like_date
 from gtscale.data.readers.tables.number_format import NumberFormat
 
 _SAMPLE = 100
+_NAME_OR_RANGE = r"\pL{2}|^\pL|^\d+ ?(\+|\p{Pd} ?\d+)$"  # Such as `M`, `maybe`, `18-24` or `65+`.
 _WORDS_OF_TEXT = 3  # With more than this in an average cell, a column holds text.
 
 
@@ -36,8 +37,7 @@ def _key(batch: Batch, name: str) -> str | None:
         return "dates"
     # Numbers with a mistake among them, and lists of numbers, belong where they are.
     is_word = NumberFormat(batch.number_format.mark, None).parse(cells)[1]
-    has_letters = pc.match_substring_regex(cells, r"\pL{2}|^\pL").to_numpy(zero_copy_only=False)
-    if is_word is None or (is_word & has_letters).mean() <= 0.5:
+    if is_word is None or pc.match_substring_regex(cells, _NAME_OR_RANGE).true_count <= len(cells) / 2:
         return None
     words = pc.list_value_length(pc.utf8_split_whitespace(cells)).to_numpy().mean()
     return "text" if words > _WORDS_OF_TEXT else "categorical"

@@ -31,6 +31,8 @@ _QUOTE_IDS = "Quote an id that starts with # or %"
 # A comma cuts such a line in the wrong place: `1 2 0,5`, or `1 2 {'a': 1, 'b': 2}` as NetworkX writes it.
 _COMMA_IN_THIRD_CELL = re.compile(r"[^\s,|]+([ |]) *[^\s,|]+\1+(-?\d+,\d+\s*$|\{)")
 
+_NUL = "a NUL character"
+
 
 class CsvFile:
     """One text part of a table. Its layout is found in its first lines, and Arrow parses the rest.
@@ -74,7 +76,7 @@ class CsvFile:
                     break
                 head += more
             if any("\0" in line for line in head):  # A NUL would silently make a second node or class of a name.
-                raise UnicodeError
+                raise UnicodeError(_NUL)
         return head
 
     def _check_top(self, top: str) -> None:
@@ -229,6 +231,8 @@ class CsvFile:
         except (UnicodeError, pa.ArrowException) as error:
             if isinstance(error, UnicodeError) or "invalid UTF8" in str(error):
                 message = f"{self.path} is not {self._spec.encoding} text. Save it as UTF-8."
+                if str(error) == _NUL:
+                    message += " It holds NUL characters, as UTF-16 does; if it is not that, remove them."
                 if self._has_keys:
                     message += (
                         f" Or set {self._key}.encoding=cp1252 for a Western Windows file, or "
@@ -236,10 +240,16 @@ class CsvFile:
                     )
             elif ragged:
                 row = ragged[0]
+                fix = f"Correct the row, and quote any value that holds {self.separator!r}."
+                if (lacking := row.expected_columns - row.actual_columns) > 0:
+                    fix = (
+                        f"If its last cells are empty, end it with {lacking} more {self.separator!r}. "
+                        "Later rows may be short too."
+                    )
+                excerpt = row.text if len(row.text) <= 80 else f"{row.text[:80]}..."
                 message = (
-                    f"{self.path}, row {row.number}: {row.text[:80]!r} has {plural(row.actual_columns, 'cell')}, but "
-                    f"the table has {plural(row.expected_columns, 'column')}. Correct the row, and quote any value "
-                    f"that holds {self.separator!r}."
+                    f"{self.path}, row {row.number}: {excerpt!r} has {plural(row.actual_columns, 'cell')}, but "
+                    f"the table has {plural(row.expected_columns, 'column')}. {fix}"
                 )
                 if row.text.startswith(MARKS):
                     message += " If it is a comment, move it to the top of the file."

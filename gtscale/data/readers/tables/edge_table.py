@@ -58,7 +58,14 @@ class EdgeReader:
         table, fitted = self._table, self._columns.fitted
         batches = _batches_heeding_type(table, [*(end.name for end in self.ends), *fitted.names], self._origin)
         chunks = _chunks(batches, self.ends, [sources, targets], self._columns)
-        return EdgeSet(chunks, self._columns.width, lines=table.lines, columns=fitted, relation=self._relation)
+        return EdgeSet(
+            chunks,
+            self._columns.width,
+            lines=table.lines,
+            columns=fitted,
+            relation=self._relation,
+            decimal_marks=self._columns.decimal_marks,
+        )
 
 
 def usual_ends(relation: Relation | None, config: DataConfig) -> list[tuple[str, str]]:

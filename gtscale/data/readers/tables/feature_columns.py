@@ -23,7 +23,7 @@ from gtscale.data.transforms.dates import Dates
 from gtscale.data.transforms.text import EmbeddedText, HashedText
 from gtscale.errors import UserError
 
-_KEYS = ("features", "categorical", "dates", "text")
+_ENCODED_KEYS = ("categorical", "dates", "text")
 _EXAMPLES = 5  # How many unseen values a warning shows.
 _ROW_VALUES = 256  # About how many features of an encoded row are not zero, at the most.
 
@@ -36,17 +36,19 @@ class FeatureColumns:
 
     Attributes:
         fitted: The columns and their encoders.
+        decimal_marks: Those that the numbers have shown so far.
     """
 
     def __init__(self, table: Table, roles: Sequence[str], trained: Columns | None) -> None:
         self._table, self._is_new = table, trained is not None
+        self.decimal_marks: set[str] = set()
         self._formats: dict[str, DateFormat] = {}
         self._unseen_rows: Counter[int] = Counter()  # By the encoder's position.
         self._unseen_values: dict[int, dict[str, None]] = defaultdict(dict)
         if trained is not None and trained.names:
             self.fitted = self._found_again(trained)
         else:
-            chosen = _chosen_columns(table, roles, _KEYS if trained is None else _KEYS[:1])
+            chosen = _chosen_columns(table, roles, ["features"] if self._is_new else ["features", *_ENCODED_KEYS])
             numbers = self._number_widths(chosen.pop("features"))
             self.fitted = Columns(numbers=numbers, encoders=self._fit(chosen))
         limits.check_width(self.width, f"{table.key}.features")
@@ -58,10 +60,13 @@ class FeatureColumns:
     def numbers(self, batch: Batch) -> Array:
         """Return the batch's numeric features. If a column holds something else, the message names the key for it."""
         try:
-            return batch.features(self.fitted.numbers)
+            values = batch.features(self.fitted.numbers)
         except UserError:
             if self._is_new or not (misplaced := other_keys(batch, self.fitted.numbers)):
                 raise
+        else:
+            self.decimal_marks.update(batch.number_format.mark or "")
+            return values
         name = next(iter(misplaced.values()))[0]
         row = pc.index(pc.not_equal(batch.words(name), ""), True).as_py()
         moves = ", and ".join(f"{quoted_list(names, 20)} to {batch.key}.{key}" for key, names in misplaced.items())
@@ -70,11 +75,8 @@ class FeatureColumns:
     def cells(self, batch: Batch) -> pa.Table:
         """Return what `Columns.encode` takes for the batch, and count the cells that training has not seen."""
         columns = [self._cells(batch, encoder.name, encoder.key) for encoder in self.fitted.encoders]
-        for k, (encoder, cells) in enumerate(zip(self.fitted.encoders, columns, strict=True)):
-            if self._is_new and (unseen := encoder.unseen(cells)).any():
-                self._unseen_rows[k] += int(unseen.sum())
-                spelled = pc.unique(batch.text(encoder.name).filter(unseen))[: _EXAMPLES + 1]
-                self._unseen_values[k] |= dict.fromkeys(spelled.to_pylist())
+        if self._is_new:
+            self._count_unseen(batch, columns)
         return pa.table(columns, names=list(map(str, range(len(columns)))))
 
     def encoded(self) -> Iterator[csr_array]:
@@ -88,15 +90,21 @@ class FeatureColumns:
         """Report the cells that `cells` has counted."""
         for k, rows in sorted(self._unseen_rows.items()):
             encoder, values = self.fitted.encoders[k], list(self._unseen_values[k])
-            examples = quoted_list(values[:_EXAMPLES]) + (" and others" if len(values) > _EXAMPLES else "")
-            self._warn(encoder, f"{plural(rows, 'row')} {encoder.unseen_rule.format(examples)}.")
+            examples = _cells_text(values[:_EXAMPLES]) + (" and others" if len(values) > _EXAMPLES else "")
+            self._warn(encoder, f"{plural(rows, 'row')} {encoder.unseen_rule(examples)}.")
+
+    def _count_unseen(self, batch: Batch, columns: list[pa.Array]) -> None:
+        for k, (encoder, cells) in enumerate(zip(self.fitted.encoders, columns, strict=True)):
+            if (unseen := encoder.unseen(cells)).any():
+                self._unseen_rows[k] += int(unseen.sum())
+                spelled = pc.unique(batch.text(encoder.name).filter(unseen))[: _EXAMPLES + 1]
+                self._unseen_values[k] |= dict.fromkeys(spelled.to_pylist())
 
     def _cells(self, batch: Batch, name: str, key: str) -> pa.Array:
-        return pa.array(self._date_format(name).seconds(batch)) if key == "dates" else batch.words(name)
+        return pa.array(self._formats[name].seconds(batch)) if key == "dates" else batch.words(name)
 
-    def _date_format(self, name: str, trained: str | None = None) -> DateFormat:
-        batches = partial(self._table.batches, [name])
-        return self._formats.setdefault(name, DateFormat(name, batches, self._table.spec.date_order, trained))
+    def _new_date_format(self, name: str, trained: str | None = None) -> DateFormat:
+        return DateFormat(name, partial(self._table.batches, [name]), self._table.spec.date_order, trained)
 
     def _number_widths(self, names: list[str]) -> dict[str, int]:
         table, found = self._table, self._table.widths(names)
@@ -114,6 +122,8 @@ class FeatureColumns:
         }
         summaries: dict[tuple[str, str], list[Any]] = {(key, name): [] for key in chosen for name in chosen[key]}
         rows, filled = 0, set(chosen.get("dates", ()))
+        self._formats = {name: self._new_date_format(name) for name in chosen.get("dates", ())}
+        gaps: dict[str, set[str]] = defaultdict(set)  # How each column of categories spells a missing value.
         for batch in self._table.batches([name for _, name in summaries]) if summaries else ():
             rows += len(batch)
             for (key, name), found in summaries.items():
@@ -121,11 +131,18 @@ class FeatureColumns:
                 found.append(kinds[key].summarize(cells))
                 if name not in filled and pc.not_equal(cells, "").true_count:
                     filled.add(name)
+                if key == Categories.key:
+                    gaps[name].update(pc.unique(batch.text(name).filter(pc.equal(cells, ""))).to_pylist())
         if not rows:
             return []
         encoders = [kinds[key].fit(name, found, spec) for (key, name), found in summaries.items()]
         for encoder in encoders:
             self._warn_if_useless(encoder, rows, is_empty=encoder.name not in filled)
+            if isinstance(encoder, Categories) and len({mark.lower() for mark in gaps[encoder.name]}) > 1:
+                marks = _cells_text(sorted(gaps[encoder.name]))
+                self._warn(
+                    encoder, f"{marks} all count as missing, and share a feature. Rename any that is a category."
+                )
         orders = {name: {"order": found.order} for name, found in self._formats.items()}
         return [x.model_copy(update=orders[x.name]) if isinstance(x, Dates) else x for x in encoders]
 
@@ -154,15 +171,20 @@ class FeatureColumns:
                     f"{table.spec.path}, column {name!r}: a cell holds {plural(width or 0, 'value')}, but the model "
                     f"was trained on {trained.numbers[name]:,}. Give the same features as in training."
                 )
-        for encoder in trained.encoders:
-            if isinstance(encoder, Dates):
-                self._date_format(encoder.name, encoder.order)
+        table.trained_decimal = trained.decimal
+        self._formats = {
+            x.name: self._new_date_format(x.name, x.order) for x in trained.encoders if isinstance(x, Dates)
+        }
         model = table.spec.text_model
         encoders = [x.with_model(model or x.model) if isinstance(x, EmbeddedText) else x for x in trained.encoders]
         return Columns(numbers=trained.numbers, encoders=encoders)
 
     def _warn(self, encoder: Encoder, text: str) -> None:
         self._table.reading.warn(f"{self._table.spec.path}, column {encoder.name!r}: {text}")
+
+
+def _cells_text(cells: list[str]) -> str:
+    return ", ".join(repr(cell) if cell else "an empty cell" for cell in cells)
 
 
 def _chosen_columns(table: Table, roles: Sequence[str], keys: Sequence[str]) -> dict[str, list[str]]:
@@ -175,7 +197,7 @@ def _chosen_columns(table: Table, roles: Sequence[str], keys: Sequence[str]) -> 
     found = {(key, x): [table.column(x, key)] for key, x in entries if not table.is_pattern(x)}
     for key, pattern in sorted((pair for pair in entries if pair not in found), key=lambda pair: pair[1] == "*"):
         taken = [name for (other, _), names in found.items() if other != key for name in names]
-        found[key, pattern] = table.matching([pattern], key, [*roles, *taken])
+        found[key, pattern] = table.matching([pattern], key, [*roles, *taken], optional=pattern == "*" and bool(taken))
     table.warn_of_masks([name for names in found.values() for name in names], [entry for _, entry in entries])
     return {
         key: list(dict.fromkeys(x for entry in getattr(table.spec, key) for x in found[key, entry])) for key in keys

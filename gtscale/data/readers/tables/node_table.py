@@ -1,5 +1,6 @@
 """The node table: ids, splits and features. Its rows set the order of the nodes."""
 
+from difflib import get_close_matches
 from itertools import islice
 
 import numpy as np
@@ -41,8 +42,11 @@ def read(
     table.check_header([id_column])
     trained = reading.transforms.of_nodes(node_type).columns if reading.transforms else None
     is_new = trained is not None  # A new graph needs neither labels nor a split.
+    label_names = spec.label
+    if reading.transforms is not None and label_kind != "link":
+        label_names = _labels_of_new_table(table, spec, reading.transforms.labels.targets)
     split_columns = table.matching(spec.split, "split", [id_column], optional=is_new)
-    label_columns = table.matching(spec.label, "label", [id_column, *split_columns], optional=is_new)
+    label_columns = table.matching(label_names, "label", [id_column, *split_columns], optional=is_new)
     roles = [id_column, *label_columns, *split_columns]
     columns = FeatureColumns(table, roles, trained)
     features = columns.fitted.names
@@ -61,6 +65,7 @@ def read(
         columns=columns.fitted,
         encoded=columns.encoded(),
         node_type=node_type,
+        decimal_marks=columns.decimal_marks,
     )
     seeks_labels = not is_new and label_kind != "link"
     if label_columns and label_kind != "link":
@@ -86,6 +91,23 @@ def read(
     if unused and not features and not is_new:
         nodes.warnings.append(f"{spec.path}: no column is a feature. {_how_to_use(table, unused)}")
     return nodes
+
+
+def _labels_of_new_table(table: Table, spec: NodeTable, targets: list[str]) -> tuple[str, ...]:
+    """Return the names of a new graph's label columns, and warn of any label or split that seems to be lost.
+
+    The new table may lack these columns, or have another order. So a number stands for the `targets` of training.
+    """
+    lost = [name for name in spec.label if not any(x == name or x.startswith(f"{name}_") for x in targets)]
+    lost = [name for name in lost if not name.isdecimal()]
+    lost += [name for name in spec.split if name.isdecimal() or get_close_matches(name, table.columns, cutoff=0.75)]
+    if lost := [name for name in lost if not table.has(name) and not table.is_pattern(name)]:
+        table.reading.warn(
+            f"{spec.path} has no column named {quoted_list(lost)}, so no label or split is read from it. Its columns "
+            f"are {quoted_list(table.columns, 20)}. In a new graph, give {table.key}.label and split by name."
+        )
+    is_by_number = any(name.isdecimal() and not table.has(name) for name in spec.label)
+    return (*spec.label, *targets) if is_by_number else spec.label
 
 
 def _how_to_use(table: Table, unused: list[str]) -> str:

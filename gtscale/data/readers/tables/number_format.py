@@ -25,10 +25,17 @@ _SPACERS = " '\u00a0\u202f\u2019"
 
 
 class NumberFormat:
-    """The way that one file writes numbers. Its decimal `mark` is the user's choice, or the first that is proved."""
+    """The way that one file writes numbers. Its decimal `mark` is the user's choice, or the first that is proved.
 
-    def __init__(self, mark: str | None, separator: str | None) -> None:
-        self.mark = mark
+    Where only values such as `1.234` need one, it is that of the training graph's file, which is `trained`.
+
+    Attributes:
+        assumed: Such a value, if `trained` has made its mark a separator of thousands.
+    """
+
+    def __init__(self, mark: str | None, separator: str | None, trained: str | None = None) -> None:
+        self.mark, self._trained = mark, trained
+        self.assumed: str | None = None
         # A spreadsheet that separates cells with semicolons writes decimal commas, and may group digits with points.
         self.is_continental = separator == ";"
 
@@ -44,6 +51,10 @@ class NumberFormat:
             if _any(pc.and_not(pc.match_substring_regex(marked, proof), doubtful)):
                 self.mark = mark
                 return None
+        if self._trained is not None and _any(doubtful):
+            grouped = marked.filter(pc.and_(doubtful, pc.match_substring(marked, _GROUP_MARK[self._trained])))
+            self.mark, self.assumed = self._trained, next(iter(grouped[:1].to_pylist()), None)
+            return None
         # Outside such a spreadsheet's file, 1.234 is taken at its word.
         doubts = doubtful if self.is_continental else pc.and_(doubtful, pc.match_substring(marked, ","))
         if _any(doubts):

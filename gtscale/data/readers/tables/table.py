@@ -97,6 +97,7 @@ class Table:
         columns: The names of its columns, as the first part spells them.
         masks: The columns whose names leave no doubt that they mark a split. A plain `train` may as well be a vehicle.
         preamble: The titles and comments at the top of the first part.
+        trained_decimal: In a new graph, the decimal mark that the training graph's table showed.
         lines: How many lines of each kind all parts have, once they have been read to their end.
     """
 
@@ -115,6 +116,7 @@ class Table:
         first = self._parts[0]
         self.columns, self._columns = first.columns, _Columns(first)
         self.masks = [x for x in _named_like_masks(self.columns) if re.search("^is_|mask", normalize_name(x))]
+        self.trained_decimal: str | None = None
         self.preamble = first.preamble if isinstance(first, CsvFile) else []
         self.lines: Counter[str] = Counter()
 
@@ -215,7 +217,8 @@ class Table:
 
     def batches(self, names: Sequence[str]) -> Iterator[Batch]:
         for part in self._parts:
-            number_format, find = NumberFormat(self.spec.decimal, part.separator), _Columns(part).position
+            number_format = NumberFormat(self.spec.decimal, part.separator, self.trained_decimal)
+            find = _Columns(part).position
             for columns, rows in part.read([find(name, self.key) for name in names]):
                 if len(rows):
                     cells = dict(zip(names, columns, strict=True))
