@@ -16,8 +16,8 @@ def dense_rows(x: Tensor) -> Tensor:
 
 def side_by_side(packed: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
     """View `[nodes, total width]` as one `[nodes, heads, dim]` tensor for each `(heads, dim)` in `shapes`."""
-    pieces = packed.split([heads * dim for heads, dim in shapes], 1)
-    return [piece.unflatten(1, tuple(shape)) for piece, shape in zip(pieces, shapes, strict=True)]
+    pieces = packed.split([heads * dim for heads, dim in shapes], -1)
+    return [piece.unflatten(-1, tuple(shape)) for piece, shape in zip(pieces, shapes, strict=True)]
 
 
 def packed(tensors: Sequence[Tensor]) -> Tensor:
@@ -35,7 +35,7 @@ def packed(tensors: Sequence[Tensor]) -> Tensor:
 def split_projection(projected: Tensor, shapes: Sequence[Sequence[int]]) -> Sequence[Tensor]:
     """Split as `side_by_side` does, with a backward pass that does not copy gradients which lie side by side."""
     refuse_tangents(projected)
-    plain = torch.compiler.is_compiling() or type(projected) is not Tensor
+    plain = torch.compiler.is_compiling() or type(projected) is not Tensor or projected.dim() > 2
     return side_by_side(projected, shapes) if plain else _Split.apply(projected, shapes)
 
 

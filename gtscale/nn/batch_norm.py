@@ -7,20 +7,44 @@ from torch import Tensor, nn
 
 from gtscale.kernels.backend import sum_type
 from gtscale.kernels.derivatives import first_order
+from gtscale.kernels.graph import Graph
+from gtscale.parallel.shard import Shard, as_shard
 from gtscale.runtime.collectives import Collectives
 
 
 class BatchNorm(nn.BatchNorm1d):
-    """The built-in model's batch norm. An evaluation sees the whole graph too, so it takes its own statistics.
+    """Batch normalisation with the statistics of all ranks' nodes and samples.
 
-    Running ones would differ between rank counts: Adam moves a bias that the norm cancels by the rounding of its
-    zero gradient, and a running mean lags behind that.
+    An evaluation sees the whole graph too, so it takes its own statistics. Running ones would differ between rank
+    counts: Adam moves a bias that the norm cancels by the rounding of its zero gradient, and a running mean lags
+    behind that.
+
+    Args:
+        channels: The width of the input.
+
+    Example:
+        >>> import torch, gtscale
+        >>> part = gtscale.shard(gtscale.Graph.from_edge_index(torch.tensor([[0], [1]])))
+        >>> BatchNorm(1)(torch.tensor([[2.0], [8.0]]), part).detach().flatten()
+        tensor([-1.0000,  1.0000])
     """
 
     def __init__(self, channels: int) -> None:
         super().__init__(channels, track_running_stats=False)
 
-    def forward(self, x: Tensor, ranks: Collectives) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, part: Graph | Shard | Collectives) -> Tensor:  # type: ignore[override]
+        """Normalise each channel. Every rank must call it.
+
+        Args:
+            x: This rank's rows, `[nodes, channels]` or `[samples, nodes, channels]`.
+            part: This rank's shard, or a whole `Graph`.
+
+        Returns:
+            A tensor of the shape of `x`.
+        """
+        ranks = part if isinstance(part, Collectives) else as_shard(part).job
+        if x.dim() == 3:
+            return self.forward(x.flatten(0, 1), ranks).view(x.shape)
         x = x.to(self.weight.dtype)
         return (
             super().forward(x)

@@ -1,4 +1,4 @@
-"""Dropout that is the same on any number of ranks: a hash of seed, step, layer, global id and channel."""
+"""Dropout that is the same on any number of ranks: a hash of seed, step, layer, global ids and channel."""
 
 from hashlib import blake2b
 
@@ -9,7 +9,7 @@ from gtscale.kernels.derivatives import refuse_tangents
 from gtscale.kernels.dropout import dropout
 from gtscale.kernels.graph import Graph
 from gtscale.kernels.rowwise import Mask
-from gtscale.parallel.shard import Shard, as_shard
+from gtscale.parallel.shard import Shard, as_shard, node_axis
 
 
 def make_key(*parts: int | str) -> Tensor:
@@ -113,12 +113,13 @@ class Dropout(DropoutModule):
         super().__init__()
         self.p = check_rate("p", p)
 
-    def forward(self, x: Tensor, graph: Graph | Shard | None = None) -> Tensor:
+    def forward(self, x: Tensor, graph: Graph | Shard | None = None, *, samples: bool = False) -> Tensor:
         """Drop elements of `x` in training mode, and return `x` itself in evaluation mode.
 
         Args:
             x: The node features, `[nodes, ...]`.
             graph: The shard whose rows `x` holds, which gives the nodes' ids. On a whole graph it may be left out.
+            samples: Whether `x` is `[samples, nodes, ...]`. Each sample's mask then follows its place in the batch.
 
         Returns:
             A tensor of the shape of `x`.
@@ -127,10 +128,17 @@ class Dropout(DropoutModule):
         if key is None:
             return x
         refuse_tangents(x)
-        ids = None if graph is None else as_shard(graph).node_ids
-        if ids is not None and len(ids) != len(x):
-            raise ValueError(f"Dropout got {len(x)} rows, but the shard has {len(ids)} nodes")
-        return dropout(x.reshape(len(x), x.shape[1:].numel()), ids, key, self.p, 0).view(x.shape)
+        part, axis = None if graph is None else as_shard(graph), node_axis(x, samples)
+        ids, rows = None if part is None else part.node_ids, x.shape[axis]
+        if ids is not None and len(ids) != rows:
+            hint = ": pass samples=True" if not samples and x.shape[1:2] == ids.shape else ""
+            raise ValueError(f"Dropout got {rows} rows, but the shard has {len(ids)} nodes{hint}")
+        if samples:
+            first, stride = (0, 1) if part is None else (part.samples.start, part.samples.step)
+            in_batch = first + stride * torch.arange(len(x), device=x.device)
+            ids = (in_batch[:, None] << 32 | (torch.arange(rows, device=x.device) if ids is None else ids)).flatten()
+        flat = x.reshape(x.shape[: axis + 1].numel(), x.shape[axis + 1 :].numel())
+        return dropout(flat, ids, key, self.p, 0).view(x.shape)
 
     def mask(self, ids: Tensor | None) -> Mask:
         """Describe what `forward` would drop of the nodes `ids`, for a kernel that drops it on the way."""

@@ -9,6 +9,7 @@ split_block        the operators on a block that does; its fused attention is in
 unfused_attention  attention on either block as three kernels
 chunked_attention  GP-A2A's attention, overlapped with its all-to-alls
 exchange/          how rows travel between ranks
+samples            folds an axis of samples into the heads or the channels
 self_loops         a shard with one self-loop on every node
 pruning            a shard without the edges that the loss does not need
 """

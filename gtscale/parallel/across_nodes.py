@@ -14,7 +14,7 @@ from torch.distributed import ReduceOp
 
 from gtscale.kernels.backend import sum_type
 from gtscale.kernels.graph import Graph
-from gtscale.parallel.shard import Shard, as_shard
+from gtscale.parallel.shard import Shard, as_shard, node_axis
 from gtscale.runtime.collectives import Collectives
 
 Reduction = Literal["sum", "mean", "max", "min"]
@@ -26,7 +26,7 @@ _overridable = torch.overrides.wrap_torch_function(
 
 
 @_overridable
-def reduce(x: Tensor, part: Graph | Shard, op: Reduction = "sum") -> Tensor:
+def reduce(x: Tensor, part: Graph | Shard, op: Reduction = "sum", *, samples: bool = False) -> Tensor:
     """Reduce the rows of all ranks to one, for use inside a model. Every rank must call it.
 
     It costs one all-reduce of a row in each direction. To end the computation in a loss, use `part.mean` instead.
@@ -35,6 +35,8 @@ def reduce(x: Tensor, part: Graph | Shard, op: Reduction = "sum") -> Tensor:
         x: This rank's rows, `[rows, ...]`. Ranks may have different numbers of them, or none.
         part: This rank's shard, or a whole `Graph`.
         op: "sum", "mean", "max" or "min". Rows that tie for a maximum or a minimum share its gradient evenly.
+        samples: Whether `x` is `[samples, rows, ...]`. Each sample is then reduced by itself, and the result keeps
+            that axis.
 
     Returns:
         A tensor of the shape `x.shape[1:]`, the same on every rank. Sums are taken in fp32 or wider. If no rank has
@@ -53,12 +55,13 @@ def reduce(x: Tensor, part: Graph | Shard, op: Reduction = "sum") -> Tensor:
         raise ValueError("reduce needs a tensor of [rows, ...], not a scalar")
     if op == "mean" and not x.is_floating_point():
         raise TypeError(f"the mean needs a floating-point tensor, not {x.dtype}")
-    out = reduce_dims(x, (0,), op, _with_every_row(part).collectives).squeeze(0)
+    axis = node_axis(x, samples)
+    out = reduce_dims(x, (axis,), op, _with_every_row(part).collectives).squeeze(axis)
     return out.to(x.dtype) if x.is_floating_point() else out
 
 
 @_overridable
-def fetch(z: Tensor, ids: Tensor, part: Graph | Shard) -> Tensor:
+def fetch(z: Tensor, ids: Tensor, part: Graph | Shard, *, samples: bool = False) -> Tensor:
     """Return the rows of any nodes, whichever ranks own them. Every rank must call it.
 
     Each distinct row travels once, and its gradient returns to its owner. The call waits for the device.
@@ -67,6 +70,7 @@ def fetch(z: Tensor, ids: Tensor, part: Graph | Shard) -> Tensor:
         z: This rank's rows, `[own nodes, ...]`, of any dtype.
         ids: Integer node ids of any shape. They may repeat, differ from rank to rank, or be none.
         part: This rank's shard, or a whole `Graph`.
+        samples: Whether `z` is `[samples, own nodes, ...]`. The result then has those nodes' rows in each sample.
 
     Returns:
         What `z[ids]` would be if `z` held all nodes in the order of their ids, `[*ids.shape, ...]`.
@@ -82,6 +86,8 @@ def fetch(z: Tensor, ids: Tensor, part: Graph | Shard) -> Tensor:
         >>> (sources * targets).sum(1)  # the scores of the links 0 -> 2 and 2 -> 1
         tensor([ 6., 12.])
     """
+    if node_axis(z, samples):
+        return fetch(z.movedim(0, 1), ids, part).movedim(ids.dim(), 0)
     part = _with_every_row(part)
     if z.dim() == 0 or len(z) != part.num_nodes:
         raise ValueError(f"fetch needs this rank's {part.num_nodes} rows, not the shape {list(z.shape)}")
@@ -192,6 +198,8 @@ class _AllToAll(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, send: Sequence[int], receive: Sequence[int], collectives: Collectives) -> Tensor:
         ctx.back = receive, send, collectives
         collectives.bytes_sent += (len(x) - send[collectives.rank]) * x.shape[1] * x.element_size()
+        if not x.shape[1]:  # A sample group may have no samples.
+            return x.new_empty(sum(receive), 0)
         raw = x.new_empty(x.shape).copy_(x) if x.stride() != (x.shape[1], 1) else x
         arrived = collectives.all_to_all(raw.view(torch.uint8), send, receive)()  # Backends lack some types.
         return arrived.view(x.dtype)

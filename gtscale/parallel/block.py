@@ -16,7 +16,7 @@ WeightedSums = tuple[Tensor, Tensor]  # of the values, and of the edge features
 class Projection(NamedTuple):
     """The `linear(x, weight, bias)` that gives k and v side by side, so that `x` may be sent in their place."""
 
-    x: Tensor
+    x: Tensor  # [sources, channels], or [sources, samples, channels] where samples are folded into the heads
     weight: Tensor
     bias: Tensor | None
 

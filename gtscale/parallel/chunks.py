@@ -84,7 +84,7 @@ class Chunks:
         sources, targets, edges = edges_into(part, first, last)
         rows = torch.arange(first, last, device=part.device)
         inside = rows[rows < part.block.local.num_columns]  # A bipartite graph may have fewer sources than targets.
-        is_outside = (sources < first) | (sources >= last)
+        is_outside = (sources < first) | (sources >= first + len(inside))
         outside, places = sources[is_outside].unique(return_inverse=True)
         sources = (sources - first).masked_scatter_(is_outside, places + len(inside))
         edge_index = torch.stack([sources, targets - first]).int()

@@ -1,19 +1,31 @@
 """Keeps every rank's copy of the weights the same."""
 
+from typing import Protocol
+
 import torch
 from torch import Tensor, nn
 
 from gtscale.kernels.backend import sum_type
-from gtscale.parallel.shard import Shard
+from gtscale.runtime.collectives import Collectives
+
+
+class OnRanks(Protocol):
+    """Any kind of shard."""
+
+    @property
+    def job(self) -> Collectives: ...
+
+    @property
+    def device(self) -> torch.device: ...
 
 
 @torch.no_grad()
-def sync_parameters(module: nn.Module, part: Shard) -> None:
+def sync_parameters(module: nn.Module, part: OnRanks) -> None:
     """Give every rank the first rank's parameters and buffers. Every rank calls it once, before training.
 
     Args:
         module: The model, which is changed in place. Its lazy parameters must have been initialised.
-        part: This rank's shard, which says who the other ranks are.
+        part: This rank's shard, which says who the other ranks are. They include those of other sample groups.
 
     Example:
         >>> import torch, gtscale
@@ -33,7 +45,7 @@ def sync_parameters(module: nn.Module, part: Shard) -> None:
 
 
 @torch.no_grad()
-def sync_gradients(module: nn.Module, part: Shard) -> None:
+def sync_gradients(module: nn.Module, part: OnRanks) -> None:
     """Sum the gradients over all ranks, in one collective. Every rank calls it once a step, after `backward`.
 
     A parameter that no rank used keeps a gradient of None, as it would on one rank. A sparse gradient, such as that of
@@ -41,7 +53,7 @@ def sync_gradients(module: nn.Module, part: Shard) -> None:
 
     Args:
         module: The model. Each parameter's `grad`, which is this rank's share, becomes the sum of all ranks' shares.
-        part: This rank's shard, which says who the other ranks are.
+        part: This rank's shard, which says who the other ranks are. They include those of other sample groups.
 
     Example:
         >>> import torch, gtscale
@@ -72,7 +84,7 @@ def sync_gradients(module: nn.Module, part: Shard) -> None:
             parameters[i].grad = grads[i] if uses >= 1 else _rows_used(grads[i], parameters[i].grad, part)
 
 
-def _rows_used(total: Tensor, own: Tensor | None, part: Shard) -> Tensor:
+def _rows_used(total: Tensor, own: Tensor | None, part: OnRanks) -> Tensor:
     """Return `total` as a sparse tensor of the rows that any rank's gradient lists. `own` is this rank's.
 
     A listed row stays even if it is zero, since `SparseAdam` moves exactly the listed rows.

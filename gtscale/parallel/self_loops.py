@@ -45,9 +45,8 @@ class Loops(NamedTuple):
 @torch.compiler.disable
 def with_self_loops(part: Shard) -> tuple[Shard, Loops]:
     """Return the shard with one self-loop on each node, and its `Loops`. Edge dropout spares the loops."""
-    loops = part.block.local.derived(
-        "self loops", lambda: _build_bipartite(part) if part.is_bipartite else _build(part)
-    )
+    build = _build_bipartite if part.is_bipartite else _build
+    loops = part.block.local.derived("self loops", lambda: build(part))
     mask = part.edge_mask
     if mask is not None:
         mask = loops.extend(mask, mask.new_ones(len(loops.replaced)))

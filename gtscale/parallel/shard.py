@@ -1,5 +1,6 @@
 """`Shard`, a rank's view of a graph."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -110,7 +111,8 @@ class Shard:
         """Return the mean over every rank's elements, as a loss to call `backward` on. Every rank must call it.
 
         Its gradient reaches this rank's elements only, so `sync_gradients` sums to the whole gradient. Inside a
-        model, use `gtscale.reduce` instead. Pass any term that you add to the result through `once`.
+        model, use `gtscale.reduce` instead. Pass any term that you add to the result through `once`. With sample
+        groups, the mean is over the ranks of all of them.
 
         Args:
             values: This rank's elements, of any shape. Ranks may have different numbers of them, or none.
@@ -136,6 +138,7 @@ class Shard:
         """Mark a term of the loss that every rank computes alike, so that its gradient counts once over the ranks.
 
         Such a term is a penalty on the weights, or a function of what `gtscale.reduce` returned. Nothing is sent.
+        A term that depends on the samples differs between sample groups, so pass that to `mean` instead.
 
         Args:
             term: A tensor of any shape that has the same value on every rank.
@@ -155,16 +158,17 @@ class Shard:
             return term
         return self._as_loss(_Share.apply(term, self.job.size))
 
-    def gather(self, rows: Tensor) -> Tensor:
+    def gather(self, rows: Tensor, *, samples: bool = False) -> Tensor:
         """Collect every rank's rows on every rank, without a gradient. Every rank must call it.
 
         It warns if `rows` has a gradient to lose. Detach them, or use `gtscale.fetch`, which keeps the gradient.
 
         Args:
             rows: This rank's rows, `[own nodes, ...]`, of any dtype.
+            samples: Whether `rows` is `[own samples, own nodes, ...]`. The result then has all sample groups' samples.
 
         Returns:
-            The rows of all nodes, `[nodes, ...]`, in the order of their ids.
+            The rows of all nodes, `[nodes, ...]` or `[samples, nodes, ...]`, in the order of their ids.
 
         Example:
             >>> import torch, gtscale
@@ -173,8 +177,9 @@ class Shard:
             >>> part.gather(labels[part.nodes])
             tensor([7, 8, 9])
         """
-        if rows.shape[0] != self.num_nodes:
-            raise ValueError(f"gather needs this rank's {self.num_nodes} rows, not {rows.shape[0]}")
+        axis = node_axis(rows, samples)
+        if rows.shape[axis] != self.num_nodes:
+            raise ValueError(f"gather needs this rank's {self.num_nodes} rows, not {rows.shape[axis]}")
         if rows.requires_grad and torch.is_grad_enabled():
             warn_at_caller(
                 "part.gather passes no gradient back to these rows. To train through other ranks' rows, use "
@@ -184,10 +189,12 @@ class Shard:
         self._end_computation()
         if self.partition is None:
             return rows.detach()
-        whole = self.collectives.concatenate(rows.detach(), self.partition.counts)
+        concatenate = self._concatenate_samples if samples else self.collectives.concatenate
+        whole = concatenate(rows.detach(), self.partition.counts)
         if self.partition.order is None:
             return whole
-        return whole[torch.from_numpy(self.partition.positions()).to(whole.device)]
+        positions = torch.from_numpy(self.partition.positions()).to(whole.device)
+        return whole[:, positions] if samples else whole[positions]
 
     def __repr__(self) -> str:
         where = f"rank {self.collectives.rank} of {self.collectives.size}"
@@ -258,6 +265,19 @@ class Shard:
         ones = torch.ones(self.block.num_edges, 1, dtype=torch.bfloat16, device=self.device)
         return replace(self, edge_mask=dropout(ones, self.global_edge_ids, key, rate, 0)[:, 0] != 0)
 
+    def _concatenate_samples(self, rows: Tensor, nodes: Sequence[int]) -> Tensor:
+        """Join all ranks' `[own samples, own nodes, ...]`. The ranks of each sample group own `nodes` nodes."""
+        job, groups = self.job, self.samples.step
+        counts = job.concatenate(torch.tensor([len(rows)], device=rows.device), [1] * job.size).tolist()
+        whole = rows.new_empty(sum(counts[:: len(nodes)]), sum(nodes), *rows.shape[2:])
+        slots = [slot for group in range(groups) for slot in whole[group::groups].split(list(nodes), 1)]
+        if counts != [len(slot) for slot in slots]:
+            raise ValueError(f"gather needs the samples part.samples of one batch, but the ranks have {counts} samples")
+        sizes = [slot.shape[:2].numel() for slot in slots]
+        for slot, piece in zip(slots, job.concatenate(rows.flatten(0, 1), sizes).split(sizes), strict=True):
+            slot.copy_(piece.view_as(slot))
+        return whole
+
     def _end_computation(self) -> None:
         for side in (self, self.sources):
             row_order.end_computation(side.partition, self.collectives.group)
@@ -277,6 +297,13 @@ class _Share(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return grad / ctx.ranks, None
+
+
+def node_axis(x: Tensor, samples: bool) -> int:
+    """Return which axis of a node tensor holds the rows, given whether it is said to begin with one of samples."""
+    if samples and x.dim() < 2:
+        raise ValueError(f"samples=True needs a tensor of [samples, rows, ...], not the shape {list(x.shape)}")
+    return int(samples)
 
 
 def as_shard(graph: Graph | Shard) -> Shard:

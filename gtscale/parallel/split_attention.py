@@ -34,9 +34,9 @@ class SplitAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, block: Block, exchange: Exchange, scoring: Scoring, *tensors: Any) -> WeightedSums:
         q, k, v, *_, x, weight, bias = tensors
-        fetched = exchange.fetch(packed([k, v]) if x is None else x.to(k.dtype))
+        fetched = exchange.fetch(packed([k, v]) if x is None else x.to(k.dtype).flatten(1))
         outputs = unrounded(attention(*_problem(block, scoring, tensors, None)))
-        arrived = fetched()
+        arrived = fetched() if x is None or x.dim() == 2 else fetched().unflatten(1, x.shape[1:])
         del fetched
         _merge(outputs, unrounded(attention(*_problem(block, scoring, tensors, _project(arrived, weight, bias)))))
 
@@ -61,8 +61,7 @@ class SplitAttention(torch.autograd.Function):
         dq, d_sent, *of_remote = gradients(_project(arrived, weight, bias), sent_dtype)
         d_x = d_weight = d_bias = add_returned = None
         if x is not None:
-            d_weight, d_bias = d_sent.T @ arrived, None if bias is None else d_sent.sum(0, dtype=sum_dtype)
-            d_sent = d_sent @ weight.to(d_sent.dtype)
+            d_weight, d_bias, d_sent = _project_backward(d_sent, arrived, weight, bias)
         if x is None or x.requires_grad:
             add_returned = ctx.exchange.return_gradients(d_sent)
         del d_sent
@@ -73,7 +72,8 @@ class SplitAttention(torch.autograd.Function):
         if add_returned is not None and x is None:
             dkv = add_returned(dkv)
         elif add_returned is not None:
-            d_x = add_returned(torch.zeros_like(x, dtype=sum_dtype))
+            d_x = torch.zeros_like(x, dtype=sum_dtype, memory_format=torch.contiguous_format)
+            add_returned(d_x.flatten(1))
         grads = _joined(Gradients(dq, dkv, *of_local), *of_remote)
         return None, None, None, *for_autograd(grads, nodes, edges), d_x, d_weight, d_bias
 
@@ -101,9 +101,23 @@ def _problem(block: Block, scoring: Scoring, tensors: Any, remote_kv: Tensor | N
 
 
 def _project(arrived: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    """Return k and v side by side. With samples, the keys of all come before the values of all."""
     if weight is None:
         return arrived
-    return linear(arrived, weight.to(arrived.dtype), None if bias is None else bias.to(arrived.dtype))
+    out = linear(arrived, weight.to(arrived.dtype), None if bias is None else bias.to(arrived.dtype))
+    return out if out.dim() == 2 else out.unflatten(2, (2, len(weight) // 2)).transpose(1, 2).flatten(1)
+
+
+def _project_backward(
+    grad: Tensor, arrived: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Return the gradients of the weight, of the bias and of the flattened input of `_project`."""
+    if arrived.dim() == 3:
+        grad = grad.unflatten(1, (2, arrived.shape[1], len(weight) // 2)).transpose(1, 2).flatten(2).flatten(0, 1)
+        d_weight, d_bias, d_arrived = _project_backward(grad, arrived.flatten(0, 1), weight, bias)
+        return d_weight, d_bias, d_arrived.view_as(arrived).flatten(1)
+    d_weight, d_bias = grad.T @ arrived, None if bias is None else grad.sum(0, dtype=sum_type(grad.dtype))
+    return d_weight, d_bias, grad @ weight.to(grad.dtype)
 
 
 def _merge(into: AttentionOutputs, other: AttentionOutputs) -> None:

@@ -43,7 +43,7 @@ class SplitBlock(Block):
 
     @torch.compiler.disable
     def attention(self, nodes: Nodes, edges: Edges, scoring: Scoring, projection: Projection | None) -> WeightedSums:
-        if projection is not None and self.send_inputs and projection.x.shape[1] < len(projection.weight):
+        if projection is not None and self.send_inputs and projection.x.shape[-1] < len(projection.weight):
             return SplitAttention.apply(self, self.exchange, scoring, *nodes, *edges, *projection)
         return SplitAttention.apply(self, self.exchange, scoring, *nodes, *edges, None, None, None)
 

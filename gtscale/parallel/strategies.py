@@ -219,15 +219,12 @@ def make_shard(
         return Shard(block, collectives, nodes, heads, node_ids, all_groups=all_groups)
 
     block, edge_ids = _block(graph, partition, sources or partition, layout, collectives, device)
-    source_side = None
-    if sources is not None:
-        count = block.local.num_columns
-        source_side = of_nodes(
-            sources, Block(_csr(np.zeros(count + 1, np.int64), np.zeros(0, np.int32), count, device))
-        )
-    return replace(
-        of_nodes(partition, block), edge_ids=edge_ids, total_edges=len(graph.sources), source_side=source_side
-    )
+    part = replace(of_nodes(partition, block), edge_ids=edge_ids, total_edges=len(graph.sources))
+    if sources is None:
+        return part
+    count = block.local.num_columns
+    no_edges = Block(_csr(np.zeros(count + 1, np.int64), np.zeros(0, np.int32), count, device))
+    return replace(part, source_side=of_nodes(sources, no_edges))
 
 
 def layout_of(part: Shard) -> Layout:

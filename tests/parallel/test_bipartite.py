@@ -9,7 +9,9 @@ import torch_geometric.nn
 
 import gtscale
 from gtscale.nn.dropout import make_key
+from gtscale.parallel.chunks import Chunks
 from gtscale.parallel.shard import as_shard
+from gtscale.parallel.sources import source_ids
 from tests.graphs import assert_near, randn, random_edges
 from tests.parallel.compare import STRATEGIES
 from tests.ranks import run_ranks
@@ -43,24 +45,19 @@ def nodes_of(count, group, owners="equal"):
     return gtscale.shard(gtscale.Graph.from_edge_index(NO_EDGES, count), group=group, partition=owners)
 
 
-def step(layer, part, edge_index=None, autocast=False):
+def step(layer, part, edge_index=None):
     """Return the output and all gradients, of every rank's rows. PyG's layer reads `edge_index` in place of `part`."""
-    layer = copy.deepcopy(layer)
-    dtype = next(layer.parameters()).dtype
-    sizes = (part.sources.total_nodes if part.partition else part.num_sources, 3), (part.total_nodes, 4)
-    leaves = [
-        randn(*size, seed=i, dtype=dtype).requires_grad_() for i, size in enumerate([*sizes, (part.total_edges, 2)])
-    ]
-    x = leaves[0][part.source_nodes], leaves[1][part.nodes]
-    edge_attr = [leaves[2][part.edges]] if getattr(layer, "edge_dim", None) else []
+    layer, dtype = copy.deepcopy(layer), next(layer.parameters()).dtype
+    sources = part.sources.total_nodes if part.partition else part.num_sources
+    sizes = (sources, 3), (part.total_nodes, 4), (part.total_edges, 2)
+    inputs = torch.nn.ParameterList(randn(*size, seed=seed, dtype=dtype) for seed, size in enumerate(sizes))
+    x = inputs[0][part.source_nodes], inputs[1][part.nodes]
+    edge_attr = [inputs[2][part.edges]] if getattr(layer, "edge_dim", None) else []
     gtscale.set_step(layer, 3)
-    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-        out = layer(x, part if edge_index is None else edge_index, *edge_attr)
+    out = layer(x, part if edge_index is None else edge_index, *edge_attr)
     part.mean((out - part.nodes[:, None]).square()).backward()
-    everything = torch.nn.ModuleList([layer, torch.nn.ParameterList()])
-    everything[1]._parameters.update({str(i): leaf for i, leaf in enumerate(leaves)})
-    gtscale.sync_gradients(everything, part)
-    grads = {name: x.grad for name, x in everything.named_parameters() if x.grad is not None}
+    gtscale.sync_gradients(both := torch.nn.ModuleList([layer, inputs]), part)
+    grads = {name: x.grad for name, x in both.named_parameters() if x.grad is not None}
     return grads | {"out": part.gather(out.detach())}
 
 
@@ -170,6 +167,19 @@ def test_a_narrow_wire_halves_the_bytes(strategy):
 
     exact, narrow = torch.tensor(run_ranks(4, rank_main)).sum(0).tolist()
     assert exact == 2 * narrow > 0
+
+
+def test_chunks_read_the_right_sources_where_a_rank_has_fewer_of_them_than_targets():
+    edges = random_edges(2, 40, 60)
+    graph = gtscale.Graph.from_edge_index(edges, (2, 40))
+
+    def rank_main(group):
+        part = gtscale.shard(graph, "gp-halo", group=group)
+        ids = source_ids(part)
+        for chunk in Chunks(part, 16, None):
+            assert torch.equal(ids[chunk.sources[chunk.edge_index[0]]], edges[0, part.edges[chunk.edges]])
+
+    run_ranks(3, rank_main)
 
 
 def test_a_second_graph_takes_over_the_owners_and_the_order(capsys):

@@ -71,7 +71,8 @@ class AGNNConv(Conv):
         """Apply the layer.
 
         Args:
-            x: The node features, `[nodes, channels]`. On a shard these are the rows `part.nodes`.
+            x: The node features, `[nodes, channels]`. On a shard these are the rows `part.nodes`. They may begin with
+                an axis of samples, and the results then do too.
             edge_index: A `[2, edges]` tensor, a sparse `[targets, sources]` matrix, a `Graph` or a shard.
             return_attention_weights: Whether to also return the attention weights. They take `[edges, heads]` floats.
 
@@ -87,9 +88,9 @@ class AGNNConv(Conv):
         if self.add_self_loops:
             part, _ = with_self_loops(part)
         part, _ = along_flow(self.flow, part, None)
-        unit = nn.functional.normalize(x, dim=-1)[:, None]
+        unit = nn.functional.normalize(x, dim=-1)[..., None, :]
         q = (self.beta * unit).to(unit.dtype)
-        out = ops.attend(q, unit, x[:, None], part, scale=1.0, fused=self.kernel == "fused")[0][:, 0]
+        out = ops.attend(q, unit, x[..., None, :], part, scale=1.0, fused=self.kernel == "fused")[0][..., 0, :]
         if not return_attention_weights:
             return out
         return out, edges_as_given(self.flow, *ops.attention_weights(q, unit, part, scale=1.0))

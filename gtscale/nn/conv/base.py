@@ -9,6 +9,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gtscale.kernels.derivatives import refuse_tangents
 from gtscale.kernels.graph import Graph
 from gtscale.parallel.reverse import reverse
+from gtscale.parallel.samples import count_samples, per_sample
 from gtscale.parallel.shard import Shard, as_shard
 
 Adjacency = Tensor | Graph | Shard  # A tensor is an edge_index, or a sparse matrix with a row for each target.
@@ -48,7 +49,10 @@ class Conv(nn.Module):
 
 
 def unpack_inputs(x: Features, graph: Adjacency) -> tuple[Tensor, Tensor, Shard]:
-    """Check a layer's inputs, and return the sources' features, the targets' features and the graph as a shard."""
+    """Check a layer's inputs, and return the sources' features, the targets' features and the graph as a shard.
+
+    If the features of either end begin with an axis of samples, those that are returned both do.
+    """
     sources, targets, part = unpack_bipartite(x, graph)
     if targets is None:
         raise ValueError("this layer needs the targets' features, so x cannot be (sources, None)")
@@ -59,14 +63,20 @@ def unpack_bipartite(x: Features, graph: Adjacency, size: Size = None) -> tuple[
     """Do what `unpack_inputs` does, for a layer that also takes `size`, and targets without features."""
     sources, targets = (x, x) if isinstance(x, Tensor) else x
     given = [sources] if targets is None else [sources, targets]
-    if not all(isinstance(rows, Tensor) and rows.dim() == 2 for rows in given):
-        raise ValueError("x must be a [nodes, channels] tensor, or a pair of them for sources and targets")
+    if not all(isinstance(rows, Tensor) and rows.dim() in (2, 3) for rows in given):
+        raise ValueError(
+            "x must be a [nodes, channels] or [samples, nodes, channels] tensor, or a pair for sources and targets"
+        )
     refuse_tangents(*given)
     if isinstance(x, Tensor) and isinstance(graph, Shard) and graph.is_bipartite:
         raise ValueError(
             "a bipartite shard needs a layer that takes the pair (x_source[part.source_nodes], x_target[part.nodes])"
         )
-    return sources, targets, shard_for(graph, sources, targets, size)
+    if (samples := count_samples(sources=(sources, 2), targets=(targets, 2))) is None:
+        return sources, targets, shard_for(graph, sources, targets, size)
+    sources, targets = per_sample(sources, samples, 2), None if targets is None else per_sample(targets, samples, 2)
+    part = shard_for(graph, sources.transpose(0, 1), None if targets is None else targets.transpose(0, 1), size)
+    return sources, targets, part
 
 
 def shard_for(graph: Adjacency, sources: Tensor, targets: Tensor | None, size: Size) -> Shard:

@@ -53,7 +53,7 @@ class GATBase(Conv, DropoutModule):
         """Attend, merge the heads, and add the residual of `targets` and the bias. `scoring` goes to `ops.attend`."""
         scoring.update(negative_slope=self.negative_slope, dropout=self.dropout, key=self.dropout_key(self.dropout))
         out, _ = ops.attend(q, k, v, part, **scoring, fused=fused)
-        out = out.flatten(1) if self.concat else out.mean(1)
+        out = out.flatten(-2) if self.concat else out.mean(-2)
         if self.res is not None and targets is not None:
             out = out + self.res(targets)
         result = out if self.bias is None else out + self.bias

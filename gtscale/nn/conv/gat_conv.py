@@ -109,7 +109,8 @@ class GATConv(GATBase):
 
         Args:
             x: The node features, `[nodes, in_channels]`. On a shard these are the rows `part.nodes`. A bipartite
-                graph takes the pair `(sources, targets)`, or `(sources, None)`, and runs on one rank.
+                graph takes the pair `(sources, targets)`, or `(sources, None)`, whose sources are the rows
+                `part.source_nodes`. The features may begin with an axis of samples, and the results then do too.
             edge_index: A `[2, edges]` tensor, a sparse `[targets, sources]` matrix, a `Graph` or a shard.
             edge_attr: The edge features, `[edges, edge_dim]`. On a shard these are the rows `part.edges`. As in PyG, a
                 layer without `edge_dim` ignores them.
@@ -125,10 +126,10 @@ class GATConv(GATBase):
         check_reversible(self.flow, x, edge_index)
         of_sources, of_targets = self.lin or self.lin_src, self.lin or self.lin_dst
         assert of_sources is not None and of_targets is not None
-        v = of_sources(sources).unflatten(1, (self.heads, self.out_channels))
+        v = of_sources(sources).unflatten(-1, (self.heads, self.out_channels))
         k = nn.functional.linear(sources, self._scorer(of_sources, self.att_src, sources))[..., None]
         if targets is None:
-            q = k.new_zeros(part.num_nodes, self.heads, 1)
+            q = k.new_zeros(*k.shape[:-3], part.num_nodes, self.heads, 1)
         else:
             q = nn.functional.linear(targets, self._scorer(of_targets, self.att_dst, targets))[..., None]
 
@@ -136,7 +137,7 @@ class GATConv(GATBase):
         if edge_attr is not None and self.lin_edge is not None and self.att_edge is not None:
             edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
             ops.check_edge_tensor(part, "edge_attr", edge_attr, None)
-            edge_query = self._scorer(self.lin_edge, self.att_edge, edge_attr).expand(len(q), -1, -1)
+            edge_query = self._scorer(self.lin_edge, self.att_edge, edge_attr).expand(*q.shape[:-2], -1, -1)
         else:
             edge_attr = None  # As in PyG, a layer without edge_dim ignores it.
         if self.add_self_loops:

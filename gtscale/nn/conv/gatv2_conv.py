@@ -97,7 +97,8 @@ class GATv2Conv(GATBase):
 
         Args:
             x: The node features, `[nodes, in_channels]`. On a shard these are the rows `part.nodes`. A bipartite
-                graph takes the pair `(sources, targets)`, and runs on one rank.
+                graph takes the pair `(sources, targets)`, whose sources are the rows `part.source_nodes`.
+                The features may begin with an axis of samples, and the results then do too.
             edge_index: A `[2, edges]` tensor, a sparse `[targets, sources]` matrix, a `Graph` or a shard.
             edge_attr: It must be None.
             return_attention_weights: Whether to also return the attention weights. They take `[edges, heads]` floats.
@@ -112,8 +113,8 @@ class GATv2Conv(GATBase):
         if edge_features(edge_index, edge_attr) is not None:
             raise ValueError(_NO_EDGE_FEATURES)
         shape = self.heads, self.out_channels
-        k = self.lin_l(sources).unflatten(1, shape)
-        q = k if self.share_weights and targets is sources else self.lin_r(targets).unflatten(1, shape)
+        k = self.lin_l(sources).unflatten(-1, shape)
+        q = k if self.share_weights and targets is sources else self.lin_r(targets).unflatten(-1, shape)
         if self.add_self_loops:
             part, _ = with_self_loops(part)
         part, _ = along_flow(self.flow, part, None)

@@ -70,7 +70,8 @@ class GCNConv(Conv):
         """Apply the layer.
 
         Args:
-            x: The node features, `[nodes, in_channels]`. On a shard these are the rows `part.nodes`.
+            x: The node features, `[nodes, in_channels]`. On a shard these are the rows `part.nodes`. They may begin
+                with an axis of samples, and the result then does too.
             edge_index: A `[2, edges]` tensor, a sparse `[targets, sources]` matrix, a `Graph` or a shard.
             edge_weight: The weights, `[edges]`, or None for ones. On a shard these are the rows `part.edges`. A sparse
                 matrix's entries take their place.

@@ -78,7 +78,8 @@ class SAGEConv(Conv):
 
         Args:
             x: The node features, `[nodes, in_channels]`. On a shard these are the rows `part.nodes`. A bipartite
-                graph takes the pair `(sources, targets)`, or `(sources, None)`, and runs on one rank.
+                graph takes the pair `(sources, targets)`, or `(sources, None)`, whose sources are the rows
+                `part.source_nodes`. The features may begin with an axis of samples, and the results then do too.
             edge_index: A `[2, edges]` tensor, a sparse `[targets, sources]` matrix, a `Graph` or a shard.
                 A matrix's entries weigh the sources.
             size: The numbers of sources and of targets, which an `edge_index` needs with `(sources, None)`.

@@ -100,7 +100,8 @@ class TransformerConv(Conv, DropoutModule):
 
         Args:
             x: The node features, `[nodes, in_channels]`. On a shard these are the rows `part.nodes`. A bipartite
-                graph takes the pair `(sources, targets)`, and runs on one rank.
+                graph takes the pair `(sources, targets)`, whose sources are the rows `part.source_nodes`.
+                The features may begin with an axis of samples, and the results then do too.
             edge_index: A `[2, edges]` tensor, a sparse `[targets, sources]` matrix, a `Graph` or a shard.
             edge_attr: The edge features, `[edges, edge_dim]`. On a shard these are the rows `part.edges`. Unlike PyG's
                 layer, one without `edge_dim` refuses them.
@@ -161,7 +162,7 @@ class TransformerConv(Conv, DropoutModule):
         if (edge_attr is None) != (self.lin_edge is None):
             raise ValueError("TransformerConv takes edge_attr if, and only if, it was made with edge_dim")
         shape = self.heads, self.out_channels
-        q = q.unflatten(1, shape)  # [nodes, heads, channels]
+        q = q.unflatten(-1, shape)  # [nodes, heads, channels], after any samples
         k, v = split_projection(keys_and_values, [shape, shape])
 
         # Edge features are never widened: q . (W e) = (W^T q) . e, and sum a (W e) = W (sum a e).
@@ -169,7 +170,7 @@ class TransformerConv(Conv, DropoutModule):
         if self.lin_edge is not None and edge_attr is not None:
             edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
             edge_weight = weight_of(self.lin_edge, edge_attr).unflatten(0, shape)  # [heads, channels, features]
-            edge_query = torch.einsum("nhc,hcf->nhf", q, edge_weight)
+            edge_query = torch.einsum("...hc,hcf->...hf", q, edge_weight)
 
         out, edge_sums = ops.attend(
             q,
@@ -184,15 +185,15 @@ class TransformerConv(Conv, DropoutModule):
             fused=self.kernel == "fused",
         )
         if edge_sums is not None and edge_weight is not None:
-            out = out + torch.einsum("nhf,hcf->nhc", edge_sums.to(edge_weight.dtype), edge_weight)
-        return out.flatten(1) if self.concat else out.mean(1)
+            out = out + torch.einsum("...hf,hcf->...hc", edge_sums.to(edge_weight.dtype), edge_weight)
+        return out.flatten(-2) if self.concat else out.mean(-2)
 
     def _attention_weights(self, sources: Tensor, targets: Tensor, part: Shard, edge_attr: Tensor | None) -> Attention:
         shape, edge_query = (self.heads, self.out_channels), None
-        q, k = self.lin_query(targets).unflatten(1, shape), self.lin_key(sources).unflatten(1, shape)
+        q, k = self.lin_query(targets).unflatten(-1, shape), self.lin_key(sources).unflatten(-1, shape)
         if self.lin_edge is not None and edge_attr is not None:
             edge_attr = edge_attr[:, None] if edge_attr.dim() == 1 else edge_attr
-            edge_query = torch.einsum("nhc,hcf->nhf", q, self.lin_edge.weight.unflatten(0, shape))
+            edge_query = torch.einsum("...hc,hcf->...hf", q, self.lin_edge.weight.unflatten(0, shape))
         return ops.attention_weights(q, k, part, edge_query=edge_query, edge_attr=edge_attr)
 
     def _keys_and_values(self, x: Tensor) -> Projection:
