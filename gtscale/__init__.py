@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from gtscale.parallel.replicas import sync_gradients as sync_gradients
     from gtscale.parallel.replicas import sync_parameters as sync_parameters
     from gtscale.parallel.shard import Shard as Shard
+    from gtscale.parallel.typed.shard import TypedShard as TypedShard
 
 __version__ = "0.1.0"
 
@@ -30,6 +31,7 @@ _PATHS = {
     "Graph": "gtscale.kernels.graph:Graph",
     "Run": "gtscale.api.run:Run",
     "Shard": "gtscale.parallel.shard:Shard",
+    "TypedShard": "gtscale.parallel.typed.shard:TypedShard",
     "attention": "gtscale.ops:attention",
     "edge_softmax": "gtscale.ops:edge_softmax",
     "fetch": "gtscale.parallel.across_nodes:fetch",

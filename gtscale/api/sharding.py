@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from os import PathLike
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast, overload
 
 import torch
 import torch.distributed as dist
@@ -11,18 +11,27 @@ from torch import Tensor
 from gtscale.kernels.graph import Graph
 from gtscale.parallel import strategies
 from gtscale.parallel.shard import Shard
+from gtscale.parallel.typed.graph import Relation
+from gtscale.parallel.typed.shard import TypedShard
+from gtscale.parallel.typed.sharding import as_graph, flat_owners, flatten, is_typed, shard_flat
 
 if TYPE_CHECKING:
     from gtscale.data import Dataset
 
 
+@overload
+def shard(graph: "Graph | Dataset", strategy: str = ..., heads: int | None = ..., **options: Any) -> Shard: ...
+@overload
 def shard(
-    graph: "Graph | Dataset",
+    graph: Mapping[Relation, Graph], strategy: str = ..., heads: int | None = ..., **options: Any
+) -> TypedShard: ...
+def shard(  # type: ignore[misc]
+    graph: "Graph | Dataset | Mapping[Relation, Graph]",
     strategy: str = "gp-ag",
     heads: int | None = None,
     *,
     group: dist.ProcessGroup | None = None,
-    partition: str | Tensor | Sequence[int] = "balanced",
+    partition: str | Tensor | Sequence[int] | Mapping[str, Tensor | Sequence[int]] = "balanced",
     device: torch.device | str | None = None,
     head_groups: int | None = None,
     send_inputs: bool = False,
@@ -31,12 +40,13 @@ def shard(
     sources: Shard | None = None,
     targets: Shard | None = None,
     sample_groups: int | None = None,
-) -> Shard:
+) -> Shard | TypedShard:
     """Return this rank's shard of `graph`. Every rank of `group` calls it with the same graph and options.
 
     Args:
         graph: The whole graph, which may be bipartite. The shard keeps no more of it than its strategy needs. Of a
-            prepared graph from `gtscale.data.load`, each rank reads only the edges of its own share.
+            prepared graph from `gtscale.data.load`, each rank reads only the edges of its own share. A typed graph is
+            PyG's `HeteroData`, or a dict with a `Graph` for each relation. Its shard keeps all edges on the host.
         strategy: "gp-ag", "gp-a2a", "gp-halo", "gp-2d", or "auto" for the one that the planner predicts to be
             fastest on these ranks. The first rank prints its choice. "auto" takes no bipartite graph and no sample
             groups.
@@ -44,7 +54,8 @@ def shard(
         group: The process group, by default that of `sources` or `targets`, or else torch's default one. Without any,
             the job is this process alone.
         partition: "balanced", "equal", "locality", "metis", "clusters", or the rank of each node, `[nodes]`. In a
-            bipartite graph those nodes are the targets, or the sources if `targets` is given.
+            bipartite graph those nodes are the targets, or the sources if `targets` is given. A typed graph takes a
+            dict with the ranks of each node type.
         device: Where the shard lives, by default where the graph does. A prepared graph is on the CPU.
         head_groups: For "gp-2d", how many ranks share a node group's heads.
         send_inputs: Send a layer's input and project K and V on arrival, for half the bytes.
@@ -59,7 +70,8 @@ def shard(
             `targets` has, or else to 1.
 
     Returns:
-        The `Shard` to pass to operators and layers in place of the graph, with the rows `x[part.nodes]`.
+        The `Shard` to pass to operators and layers in place of the graph, with the rows `x[part.nodes]`. A typed
+            graph gives a `TypedShard`, which takes the place of `edge_index_dict`.
 
     Raises:
         ValueError: On every rank, if the ranks' graphs or options differ. `device` may, and so may the edges' order,
@@ -80,6 +92,13 @@ def shard(
     """
     if strategy != "auto" and config is not None:
         raise ValueError(f'config is only read by the strategy "auto", and not by {strategy!r}')
+    typed = None
+    if is_typed(graph):
+        if (sources, targets, sample_groups) != (None, None, None):
+            raise ValueError("a typed graph takes none of sources, targets and sample_groups")
+        typed, home = flatten(graph)
+        graph, partition, device = as_graph(typed), flat_owners(typed, partition), home if device is None else device
+    graph, partition = cast("Graph | Dataset", graph), cast("str | Tensor | Sequence[int]", partition)
     request = strategies.Request(strategy, heads, partition, head_groups, bool(send_inputs), wire)
     for name, other in {"sources": sources, "targets": targets}.items():
         if other is not None:
@@ -91,6 +110,8 @@ def shard(
         from gtscale.api.shard_plan import planned_request
 
         request = planned_request(graph, request, config, collectives, device)
+    if typed is not None:
+        return TypedShard(shard_flat(typed, request, collectives, device))
     return strategies.shard_as_requested(graph, request, collectives, device)
 
 

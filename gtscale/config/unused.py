@@ -9,6 +9,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from gtscale.config.fields import inner_sections
 from gtscale.config.schema import Config, ModelConfig
 from gtscale.registry.layers import LAYERS
 
@@ -23,6 +24,9 @@ def set_values(section: BaseModel, name: str = "") -> dict[str, Any]:
         key, value = f"{name}.{field.alias or attribute}".lstrip("."), getattr(section, attribute)
         if isinstance(value, BaseModel):
             values |= set_values(value, key)
+        elif sections := inner_sections(value):
+            for inner, each in sections.items():
+                values |= set_values(each, f"{key}.{inner}")
         elif value != field.get_default(call_default_factory=True):
             values[key] = value
     return values
@@ -45,11 +49,17 @@ def unused_model_keys(model: ModelConfig) -> Reasons:
     """Return the keys that do not reach the model which `model` describes."""
     if model.class_ is not None:
         built_in = (
-            "conv kernel block layers hidden heads dropout attention_dropout global_attention norm node_embedding"
+            "conv kernel block layers hidden heads dropout attention_dropout global_attention norm node_embedding "
+            "feature_hops label_hops"
         )
         return because("model.class takes only model.args", "model", built_in)
     layer = LAYERS[model.conv]
     found = because("only model.class is checked", "model", "check")
+    if layer.precomputes:
+        unread = "kernel block global_attention"
+        found |= because(f"{model.conv} attends only over each node's metapaths", "model", unread)
+        return found | because(f"{model.conv} reads labels as model.label_hops says", "model", "label_input")
+    found |= because(f"{model.conv} has no metapaths", "model", "feature_hops label_hops")
     if not model.has_heads:
         found |= because(f"{model.conv} has {'one head' if layer.attention else 'no attention'}", "model", "heads")
     if layer.attention is None:
@@ -67,6 +77,10 @@ def unused_in_any_launch(config: Config) -> Reasons:
     found = unused_model_keys(model)
     if model.class_ is None and (not LAYERS[model.conv].projects_on_arrival or model.kernel == "unfused"):
         found |= because("only a fused transformer projects on arrival", "parallel", "send_inputs")
+    if model.class_ is None and LAYERS[model.conv].precomputes:
+        reason = f"{model.conv} reads the graph only before training"
+        found |= because(reason, "train", "edge_dropout")
+        found |= because(reason, "parallel", "partition assignment wire rebalance features feature_cache_gb")
     if parallel.strategy == "gp-2d" and parallel.head_groups is None:
         found.pop("model.heads", None)  # It shapes the grid.
 

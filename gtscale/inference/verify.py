@@ -13,15 +13,16 @@ from torch import nn
 from gtscale.config import Config
 from gtscale.data import Dataset
 from gtscale.errors import UserError, as_user_error
-from gtscale.kernels.graph import Graph
 from gtscale.models.edge_features import edge_dim_of
+from gtscale.models.graph_types import precomputes, reads_types
 from gtscale.models.instantiate import ModelSizes
 from gtscale.models.label_input import made_up_labels
 from gtscale.nn.dropout import make_key, set_step
 from gtscale.parallel.replicas import sync_parameters
-from gtscale.parallel.shard import Shard, as_shard
-from gtscale.parallel.strategies import Request, shard
+from gtscale.parallel.shard import Shard
+from gtscale.parallel.strategies import Request
 from gtscale.pyg.convert import with_pyg_layers
+from gtscale.pyg.typed_calls import edge_index_of
 from gtscale.pyg.user_model import PYG_EXTRA, build_user_model
 from gtscale.runtime.job import Job
 from gtscale.runtime.thread_ranks import run_on_threads
@@ -36,7 +37,7 @@ from gtscale.train.comparison import (
     run_step,
     without_dropout,
 )
-from gtscale.train.subgraph import Sample
+from gtscale.train.subgraph import Sample, shard_sample
 from gtscale.train.tasks.base import task_class
 from gtscale.train.trainer import build_model
 
@@ -61,10 +62,10 @@ def verify(
     """
     if edge_dim_of(config, dataset) is None:
         sample = sample._replace(edge_attr=None)
-    model, graph = build_model(config, dataset), Graph.from_edge_index(sample.edge_index, len(sample.x))
-    whole = as_shard(graph.to(job.device))
+    model, typed = build_model(config, dataset), reads_types(config, dataset)
+    whole = shard_sample(sample, typed, job.device)
     sync_parameters(model, replace(whole, collectives=job.collectives))
-    if pyg:
+    if pyg and not precomputes(config):  # PyG has no SeHGNN.
         ours = run_step(without_dropout(copy.deepcopy(model)), sample, whole)
         yield compare("one rank against PyG", ours, _run_pyg(config, dataset, model, sample))
 
@@ -77,7 +78,7 @@ def verify(
 
     def on_rank(strategy: str, device: torch.device, group: dist.ProcessGroup | None) -> Result:
         request = Request(strategy, config.model.heads, "locality", send_inputs=config.parallel.send_inputs)
-        return train_step(shard(graph, request, group, device))
+        return train_step(shard_sample(sample, typed, device, request, group))
 
     alone, ranks = train_step(whole), job.world_size if job.world_size > 1 else ranks
     strategies = ["gp-ag", "gp-a2a", "gp-halo"]
@@ -93,9 +94,13 @@ def verify(
 
 def _run_pyg(config: Config, dataset: Dataset, model: nn.Module, sample: Sample) -> Result:
     """Run the model without converting it, and with PyG's layers in the place of any of gtscale's."""
+    typed = reads_types(config, dataset)
+    graph = shard_sample(sample, typed, _CPU) if typed else sample.edge_index
     if config.model.class_ is None:
-        reference = with_pyg_layers(copy.deepcopy(model))
+        reference = with_pyg_layers(copy.deepcopy(model).cpu())
         reference.fuses = False  # type: ignore[assignment]
+        for block in reference.get_submodule("blocks").children() if typed else ():
+            block.get_submodule("conv").register_forward_pre_hook(lambda _, args: (args[0], edge_index_of(args[1])))
     else:
         sizes = ModelSizes.of(config, dataset, task_class(config, dataset).output_width(config, dataset))
         reference = build_user_model(config, sizes, instead_of_convert=with_pyg_layers)
@@ -108,6 +113,6 @@ def _run_pyg(config: Config, dataset: Dataset, model: nn.Module, sample: Sample)
         as_user_error(cause, "Pass --no-pyg.", AttributeError, TypeError),
         as_user_error(on_sample, f"Pass --no-pyg, or --nodes {dataset.num_nodes}.", RuntimeError, IndexError),
     ):
-        outputs = reference(sample.x, sample.edge_index, *edge_attr, labels=made_up_labels(nodes, sample.outputs))
+        outputs = reference(sample.x, graph, *edge_attr, labels=made_up_labels(nodes, sample.outputs))
     losses_of(outputs, nodes, len(sample.x)).mean().backward()
     return result_of(reference, outputs)

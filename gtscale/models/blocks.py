@@ -4,6 +4,7 @@ Each is written twice. `forward` is its definition, module by module, and serves
 `fused` computes the same with the fewest passes over the rows, and is what trains.
 """
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu
 
@@ -17,6 +18,8 @@ from gtscale.nn.dropout import Dropout
 from gtscale.nn.residual import Branch, Norm, ResidualStream, fold_norm
 from gtscale.parallel.pruning import only_rows
 from gtscale.parallel.shard import Shard
+from gtscale.parallel.typed.flat_shard import FlatShard
+from gtscale.parallel.typed.shard import TypedShard
 from gtscale.runtime.collectives import Collectives
 
 
@@ -74,8 +77,16 @@ Block = PlainBlock | ResidualBlock
 
 def _mix(block: Block, x: Tensor, graph: Graph | Shard, edge_attr: tuple[Tensor, ...]) -> Tensor:
     """Compute the part of a block that reads other nodes: the convolution, and any global attention beside it."""
-    out = block.conv(x, graph, *edge_attr)
+    out = _call(block.conv, x, graph, edge_attr)
     return out if block.global_attention is None else out + block.global_attention(x, _ranks_of(graph))
+
+
+def _call(conv: nn.Module, x: Tensor, graph: Graph | Shard, edge_attr: tuple[Tensor, ...]) -> Tensor:
+    """Call a layer on the rank's rows. Under a typed layer, a type that no relation leads to keeps its input."""
+    if not isinstance(graph, FlatShard):
+        return conv(x, graph, *edge_attr)
+    x_dict = graph.split(x)
+    return torch.cat(list((x_dict | conv(x_dict, TypedShard(graph))).values()))
 
 
 def _fused_mix(
@@ -104,7 +115,7 @@ def _convolve(
 ) -> Branch:
     """Compute the convolution for `rows`, or for all rows if None."""
     if not isinstance(conv, TransformerConv):
-        return Branch((conv(x, part, *edge_attr),)).only(rows)
+        return Branch((_call(conv, x, part, edge_attr),)).only(rows)
     if rows is not None and _has_dropped_rows(part):
         return conv.branch(x, x.index_select(0, rows), norm, part, *edge_attr)
     return conv.branch(x, x, norm, part, *edge_attr).only(rows)

@@ -16,20 +16,23 @@ from gtscale.models.inputs import InputProjection, Inputs, NodeEmbedding
 from gtscale.models.label_input import Labels
 from gtscale.nn.batch_norm import BatchNorm
 from gtscale.nn.conv.base import Kernel
+from gtscale.nn.conv.hgt_conv import Metadata
 from gtscale.nn.conv.transformer_conv import TransformerConv
 from gtscale.nn.global_attention import GLOBAL_ATTENTION
 from gtscale.nn.residual import Branch, ResidualStream
 from gtscale.parallel.pruning import for_last_layer
 from gtscale.parallel.shard import Shard, as_shard
+from gtscale.parallel.typed.graph import ONLY_RELATION, ONLY_TYPE
 from gtscale.registry.layers import LAYERS
 
 
 class GraphModel(nn.Module):
     """The built-in model. Its options are the keys of the config's `model` section.
 
-    The layer that `conv` names is given those of `in_channels`, `out_channels`, `heads`, `dropout`, `edge_dim` and
-    `kernel` that it has arguments for. With `recompute`, a block keeps only its input, and the backward pass runs it
-    again, exchange included. `nodes` is the number of rows of the node embedding.
+    The layer that `conv` names is given those of `in_channels`, `out_channels`, `heads`, `dropout`, `edge_dim`,
+    `kernel` and `metadata` that it has arguments for. With `recompute`, a block keeps only its input, and the backward
+    pass runs it again, exchange included. `nodes` is the number of rows of the node embedding. Under a typed layer the
+    graph is a `FlatShard`, and all types share the weights outside that layer.
     """
 
     def __init__(
@@ -52,16 +55,18 @@ class GraphModel(nn.Module):
         label_input: float = 0.0,
         node_embedding: int = 0,
         nodes: int = 0,
+        metadata: Metadata = ([ONLY_TYPE], [ONLY_RELATION]),
     ) -> None:
         super().__init__()
         layer = LAYERS[conv]
         offered = {
             "in_channels": hidden,
-            "out_channels": hidden // heads if layer.attention == "multi-head" else hidden,
+            "out_channels": hidden // heads if layer.attention == "multi-head" and not layer.typed else hidden,
             "heads": heads,
             "dropout": attention_dropout,
             "edge_dim": edge_dim if layer.reads_edge_features else None,
             "kernel": kernel,
+            "metadata": metadata,
         }
         conv_class = layer.load()
         arguments = {name: offered[name] for name in signature(conv_class).parameters if name in offered}
@@ -76,7 +81,7 @@ class GraphModel(nn.Module):
 
         self.recompute = recompute
         self.sums_over_nodes = norm == "batch" or global_attention != "none"
-        self.prunes = not (layer.reads_source_degrees or layer.reads_all_nodes or self.sums_over_nodes)
+        self.prunes = not (layer.reads_source_degrees or layer.reads_all_nodes or layer.typed or self.sums_over_nodes)
         self.fuses = True
         self.input = InputProjection(in_channels, hidden)
         self.blocks = nn.ModuleList(new_block() for _ in range(layers))

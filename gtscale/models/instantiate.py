@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from importlib import import_module
 from inspect import signature
@@ -16,6 +16,7 @@ from gtscale.config import Config
 from gtscale.data import Dataset
 from gtscale.errors import UserError, as_user_error
 from gtscale.models.edge_features import edge_dim_of
+from gtscale.models.graph_types import TypeSizes, reads_types, relations_of, type_sizes_of
 
 
 class ModelSizes(NamedTuple):
@@ -27,11 +28,13 @@ class ModelSizes(NamedTuple):
     task: str  # the kind of labels
     weight_map: list[float] | None = None  # see `Dataset`
     nodes: int | None = None
+    types: TypeSizes | None = None  # None if it is given a plain graph
 
     @classmethod
     def of(cls, config: Config, dataset: Dataset, head_width: int) -> "ModelSizes":
-        edge_dim = edge_dim_of(config, dataset)
-        return cls(dataset.features.shape[1], head_width, edge_dim, dataset.task, dataset.weight_map, dataset.num_nodes)
+        features, edge_dim = dataset.features.shape[1], edge_dim_of(config, dataset)
+        types = type_sizes_of(dataset) if reads_types(config, dataset) else None
+        return cls(features, head_width, edge_dim, dataset.task, dataset.weight_map, dataset.num_nodes, types)
 
 
 def instantiate(
@@ -53,7 +56,13 @@ def instantiate(
     make = make or _find(name, install_advice)
     if not callable(make):
         raise UserError(f"model.class {name} is a {type(make).__name__}. Name a class or a function.")
-    offered = {"in_channels": sizes.in_channels, "out_channels": sizes.out_channels, "edge_dim": sizes.edge_dim}
+    offered: dict[str, Any] = {
+        "in_channels": sizes.in_channels,
+        "out_channels": sizes.out_channels,
+        "edge_dim": sizes.edge_dim,
+    }
+    if sizes.types is not None:
+        offered |= _typed_arguments(make, sizes.types)
     wanted = signature(make)
     args = {key: size for key, size in offered.items() if key in wanted.parameters and size is not None}
     args |= config.model.args
@@ -66,6 +75,20 @@ def instantiate(
     if not isinstance(model, nn.Module):
         raise UserError(f"model.class {name} gave a {type(model).__name__}. It must give a torch.nn.Module.")
     return model
+
+
+def takes_dicts(forward: Callable[..., Any]) -> bool:
+    """Return whether `forward` names an argument as PyG's typed models do, such as `x_dict`."""
+    return any(name.endswith("_dict") for name in signature(forward).parameters)
+
+
+def _typed_arguments(make: Callable[..., Any], types: TypeSizes) -> dict[str, Any]:
+    """Return what a class may ask of a typed graph. One that tells the node types apart gets a width for each."""
+    offered = {"metadata": (types["node_types"], relations_of(types)), "num_relations": len(types["relations"])}
+    offered["num_nodes_dict"] = dict(zip(types["node_types"], types["counts"], strict=True))
+    if "metadata" in signature(make).parameters or takes_dicts(getattr(make, "forward", make)):
+        offered["in_channels"] = dict(zip(types["node_types"], types["widths"], strict=True))
+    return offered
 
 
 def copy_of(model: nn.Module, shares_weights: bool = False) -> nn.Module:

@@ -1,6 +1,6 @@
 """Layers with PyG's arguments and state_dicts. None makes a tensor of edges × width.
 
-Each takes an `edge_index`, a sparse matrix, a `Graph` or a shard.
+Each takes an `edge_index`, a sparse matrix, a `Graph` or a shard. `HGTConv` takes a dict of those, or a typed shard.
 """
 
 import sys
@@ -15,12 +15,13 @@ if TYPE_CHECKING:
     from gtscale.nn.conv.gat_conv import GATConv as GATConv
     from gtscale.nn.conv.gatv2_conv import GATv2Conv as GATv2Conv
     from gtscale.nn.conv.gcn_conv import GCNConv as GCNConv
+    from gtscale.nn.conv.hgt_conv import HGTConv as HGTConv
     from gtscale.nn.conv.sage_conv import SAGEConv as SAGEConv
     from gtscale.nn.conv.transformer_conv import TransformerConv as TransformerConv
     from gtscale.pyg.convert import convert
 
 __all__ = ["Dropout", "convert"]
-__all__ += [layer.class_name for layer in LAYERS.values()]
+__all__ += [layer.class_name for layer in LAYERS.values() if not layer.precomputes]
 
 # A model that version 0.1.0 saved whole, with `torch.save`, names its classes by these modules. This package answers
 # for all of them, and for the private classes that such a model holds.
@@ -32,8 +33,8 @@ sys.modules.update({f"{__name__}.{name}": sys.modules[__name__] for name in _REL
 
 def __getattr__(name: str) -> Any:
     """Load a registered layer or `convert` on first use. Both are built on this package, so it cannot import them."""
-    paths = {layer.class_name: layer.path for layer in LAYERS.values()} | _RELEASED_CLASSES
-    paths["convert"] = "gtscale.pyg.convert:convert"
+    paths = {layer.class_name: layer.path for layer in LAYERS.values() if not layer.precomputes}
+    paths |= _RELEASED_CLASSES | {"convert": "gtscale.pyg.convert:convert"}
     if name not in paths:
         raise AttributeError(f"module 'gtscale.nn' has no attribute {name!r}")
     return resolve_name(paths[name])

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gtscale.errors import UserError
+from gtscale.errors import UserError, as_user_error
 from gtscale.nn.conv.base import Conv
 from gtscale.pyg.hooks import ShardingHooks
 from gtscale.pyg.layers.message_passing import adapt, chunk_notice, is_adapted
@@ -31,7 +31,7 @@ _REFUSED_TORCH: dict[Any, str] = {
 
 
 def convert(model: nn.Module) -> nn.Module:
-    """Make a PyG model take a shard or a `Graph` where it took `edge_index`.
+    """Make a PyG model take a shard or a `Graph` where it took `edge_index`, and a typed shard for `edge_index_dict`.
 
     The model is changed in place and keeps its parameters and state_dict, so weights move freely between it and PyG.
     Dropout, as a module or as `F.dropout`, draws the same masks on any rank count. Norms, pooling, linear attention
@@ -85,10 +85,11 @@ def with_pyg_layers(model: nn.Module) -> nn.Module:
 
     modules, replacements = list(model.modules()), {}
     for layer in modules:
-        if any(type(layer) is entry.load() for entry in LAYERS.values()):
+        if any(type(layer) is entry.load() for entry in LAYERS.values() if not entry.precomputes):
             if not hasattr(pyg, name := type(layer).__name__):
                 raise UserError(f"PyG has no {name} to compare with. Pass --no-pyg.")
-            replacements[layer] = getattr(pyg, name)(**options_of(layer, type(layer)))
+            with as_user_error(f"PyG's {name} cannot take the names of these types", "Pass --no-pyg.", KeyError):
+                replacements[layer] = getattr(pyg, name)(**options_of(layer, type(layer)))
     for module in modules:
         module._modules.update({key: replacements[x] for key, x in module._modules.items() if x in replacements})
     return replacements.get(model, model)
@@ -101,6 +102,8 @@ def options_of(layer: nn.Module, kind: type[nn.Module]) -> dict[str, Any]:
     """
     shared = [x.name for x in signature(kind).parameters.values() if x.kind is x.POSITIONAL_OR_KEYWORD]
     options = {name: getattr(layer, name) for name in shared if name != "bias" and hasattr(layer, name)}
+    if "metadata" in shared:  # PyG's layer keeps only its two parts.
+        options["metadata"] = layer.node_types, layer.edge_types
     if "bias" in shared:  # Layers do not keep this argument, so compare the weights with those that it would give.
         with torch.device("meta"):
             biases = [name for name, _ in kind(**options, bias=True).named_parameters() if name.endswith("bias")]
@@ -217,8 +220,10 @@ def _behaves_as(layer: Any, kind: type[Conv]) -> bool:
     for method in _METHODS:
         if method in vars(layer) or getattr(type(layer), method) is not getattr(getattr(pyg, kind.__name__), method):
             return False
-    for key, child in layer.named_children():  # Our layers read some weights without calling their module.
+    known = pyg.Linear, nn.Linear, pyg.HeteroLinear, pyg.HeteroDictLinear, nn.Module  # The last is for containers.
+    forwards = [each.forward for each in known]
+    for key, child in layer.named_modules():  # Our layers read some weights without calling their module.
         hooks = len(child._forward_hooks) + len(child._forward_pre_hooks) - hasattr(child, "_hook")
-        if key != "aggr_module" and (hooks or type(child).forward not in (pyg.Linear.forward, nn.Linear.forward)):
+        if key.partition(".")[0] not in ("", "aggr_module") and (hooks or type(child).forward not in forwards):
             return False
     return isinstance(layer.aggr, str) and layer.aggr in kind.aggregations

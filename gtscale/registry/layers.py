@@ -22,6 +22,10 @@ class Layer(Entry):
         reads_source_degrees: Whether a node's output depends on how many edges its neighbours have. The last layer
             of a training step then cannot skip the edges into nodes that the loss does not read.
         reads_all_nodes: Whether it calls `gtscale.reduce` or `gtscale.fetch`, which rules out that skipping too.
+        typed: Whether it tells the types of nodes and edges apart. Such a layer takes `metadata`, is called with an
+            `x_dict` and a typed shard, and has no shipped trace.
+        precomputes: Whether it reads the graph only before training. Its `path` then names a whole model, which
+            `gtscale.nn` does not offer.
     """
 
     attention: Literal["multi-head", "single-head"] | None = None
@@ -32,6 +36,8 @@ class Layer(Entry):
     projects_on_arrival: bool = False
     always_fused: bool = False
     reads_all_nodes: bool = False
+    typed: bool = False
+    precomputes: bool = False
 
     @property
     def can_unfuse(self) -> bool:
@@ -73,4 +79,13 @@ LAYERS = {
     "agnn": Layer("gtscale.nn.conv.agnn_conv:AGNNConv", "single-head", adds_self_loops=True),
     "gcn": Layer("gtscale.nn.conv.gcn_conv:GCNConv", adds_self_loops=True, reads_source_degrees=True),
     "sage": Layer("gtscale.nn.conv.sage_conv:SAGEConv"),
+    "hgt": Layer("gtscale.nn.conv.hgt_conv:HGTConv", "multi-head", drops_attention=True, typed=True),
+    "sehgnn": Layer(
+        "gtscale.models.sehgnn:SeHGNN",
+        "multi-head",
+        drops_attention=True,
+        always_fused=True,
+        typed=True,
+        precomputes=True,
+    ),
 }

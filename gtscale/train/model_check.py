@@ -8,17 +8,17 @@ from torch import nn
 from gtscale.config import Config
 from gtscale.data import Dataset
 from gtscale.errors import UserError
-from gtscale.kernels.graph import Graph
 from gtscale.models.edge_features import edge_dim_of
+from gtscale.models.graph_types import reads_types
 from gtscale.nn.dropout import set_step
 from gtscale.parallel.replicas import sync_parameters
-from gtscale.parallel.shard import Shard, as_shard
-from gtscale.parallel.strategies import Request, shard
+from gtscale.parallel.shard import Shard
+from gtscale.parallel.strategies import Request
 from gtscale.runtime.job import Job
 from gtscale.train.comparison import Comparison, Result, compare, run_step, without_dropout
 from gtscale.train.console import Console
 from gtscale.train.rank_data import layout_of
-from gtscale.train.subgraph import Sample, sample_subgraph
+from gtscale.train.subgraph import Sample, sample_subgraph, shard_sample
 from gtscale.train.trainer import build_model
 
 _NODES, _LEAST_NODES_PER_RANK = 1000, 16
@@ -54,8 +54,8 @@ def _compare(config: Config, dataset: Dataset, sample: Sample, job: Job, dtype: 
     sample = sample._replace(
         x=sample.x.to(dtype), edge_attr=None if sample.edge_attr is None else sample.edge_attr.to(dtype)
     )
-    graph, layout = Graph.from_edge_index(sample.edge_index, len(sample.x)), layout_of(config, job.world_size)
-    whole = as_shard(graph.to(job.device))
+    typed, layout = reads_types(config, dataset), layout_of(config, job.world_size)
+    whole = shard_sample(sample, typed, job.device)
     model = build_model(config, dataset)
     sync_parameters(model, replace(whole, collectives=job.collectives))
     twin = build_model(config, dataset)  # Not every model can be copied.
@@ -83,6 +83,6 @@ def _compare(config: Config, dataset: Dataset, sample: Sample, job: Job, dtype: 
     owners = (shares.pow(1.2) * job.world_size).long().clamp(max=job.world_size - 1)
     head_groups = layout.head_groups if layout.strategy == "gp-2d" else None
     request = Request(layout.strategy, partition=owners, head_groups=head_groups)
-    part = shard(graph, request, job.collectives.group, job.device)
+    part = shard_sample(sample, typed, job.device, request, job.collectives.group)
     found = compare("", step(twin, part), alone)
     return Comparison(*job.all_gather_json(astuple(found))[0])

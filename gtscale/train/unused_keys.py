@@ -7,6 +7,7 @@ from gtscale.config import Config
 from gtscale.config.unused import Reasons, because, unused_in_any_launch
 from gtscale.data import Dataset
 from gtscale.models.edge_features import edge_dim_of
+from gtscale.models.graph_types import reads_types
 from gtscale.runtime.job import Job
 from gtscale.runtime.torchrun import is_launched
 from gtscale.train.rank_data import layout_of
@@ -37,7 +38,12 @@ def unused_in_training(config: Config, planned: Config, dataset: Dataset, job: J
     found = unused_in_any_launch(config) | found
     if not isinstance(dataset.features, np.ndarray):
         found |= because("sparse features always stay on the device", "parallel", "features feature_cache_gb")
-    if not dataset.val.any():
+    if (links := dataset.links) is None:
+        found |= because("data.task is not link", "model", "decoder link_width")
+        found |= because("data.task is not link", "train", "link_share negatives eval_negatives")
+    elif links.val_negatives is not None and links.test_negatives is not None:
+        found |= because("the data has its own negatives", "train", "eval_negatives")
+    if not (dataset.val.any() if links is None else links.val.size):
         found |= because("there is no validation score", "train", "patience")
     if edge_dim_of(config, dataset) is None and "edges' features" not in dataset.report.features_from:
         unread = f"{config.model.conv} reads no edge features"
@@ -45,3 +51,10 @@ def unused_in_training(config: Config, planned: Config, dataset: Dataset, job: J
             unread, "data", "edges.features edges.categorical edges.dates edges.text synthetic.edge_features"
         )
     return found
+
+
+def untyped_notice(config: Config, dataset: Dataset) -> str | None:
+    """Return the words that tell a user that the built-in model ignores the graph's types, if it does."""
+    if dataset.types is None or reads_types(config, dataset):
+        return None
+    return f"{config.model.conv} runs on the union of the graph's relations; model.conv=hgt tells them apart"

@@ -68,6 +68,8 @@ class ChunkedLayer:
 
     def forward(self, layer: Any, part: Shard, key: Tensor | None, arguments: dict[str, Any], call: LayerCall) -> Any:
         """Compute `layer.forward`. It sees each chunk as a whole graph, whose first nodes are the targets."""
+        if part.is_bipartite:
+            raise ValueError(f"{type(layer).__name__} reads edge_index itself, so it cannot run on a bipartite shard")
         if part.num_nodes > part.num_sources:
             raise ValueError(f"{type(layer).__name__} cannot run in chunks on a graph with more targets than sources")
         inputs = arguments | {name: Rows("edges", arguments[name]) for name in call.edges}

@@ -10,7 +10,7 @@ from torch import Tensor
 from gtscale.errors import UserError
 from gtscale.nn.conv.base import check_reversible, shard_for
 from gtscale.parallel.shard import Shard
-from gtscale.pyg.hooks import is_graph
+from gtscale.pyg.arguments import is_graph
 from gtscale.pyg.rows.marks import live_mark
 
 

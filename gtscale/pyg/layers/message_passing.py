@@ -176,7 +176,8 @@ def _spmm_way(layer: Any) -> Way | None:
             unchanged = all(
                 name not in vars(layer) and getattr(type(layer), name) is getattr(kind, name) for name in methods
             )
-            return way if unchanged and layer.aggr in ("add", "sum") else None
+            aggregations = ("add", "sum", "mean") if kind.__name__ == "RGCNConv" else ("add", "sum")
+            return way if unchanged and layer.aggr in aggregations else None
     return None
 
 

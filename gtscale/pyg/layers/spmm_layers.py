@@ -16,6 +16,7 @@ from gtscale.parallel.edge_sums import in_degrees, sum_edges
 from gtscale.parallel.self_loops import with_self_loops
 from gtscale.parallel.shard import Shard
 from gtscale.parallel.sources import sum_at_sources
+from gtscale.pyg.layers.relational import rgcn
 
 
 def weighted_sum(layer: Any, part: Shard, key: Tensor | None, arguments: dict[str, Any]) -> Tensor:
@@ -63,6 +64,7 @@ SPMM_LAYERS = {
     **dict.fromkeys(_NORMALIZING, ("propagate", normalized_sum)),
     "APPNP": ("forward", appnp),
     "ChebConv": ("forward", chebyshev),
+    "RGCNConv": ("forward", rgcn),
 }
 
 

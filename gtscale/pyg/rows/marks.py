@@ -1,8 +1,8 @@
 """What a tensor inside a converted model knows: its forward pass, whose rows it holds, and along which dimension."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -45,13 +45,14 @@ class Axis(NamedTuple):
 
 @dataclass(eq=False)
 class ForwardPass:
-    """One call of a converted model."""
+    """One call of a converted model, on one set of nodes. A call on several sets has a pass for each."""
 
     root: nn.Module  # the outermost module that was given the graph
     part: Shard | None  # None: it was given a whole graph
     nodes: Axis
     edges: Axis
     seed: int | None
+    sources: "ForwardPass | None" = None  # on a bipartite shard, the pass of its sources' rows
     is_open: bool = True
     took_len: bool = False  # whether a plain integer may stand for this rank's number of nodes
     contexts: ExitStack = field(default_factory=ExitStack)  # that last as long as it is open
@@ -60,6 +61,27 @@ class ForwardPass:
     _saving: Any = field(default_factory=_saved_tensor_hooks)
     _drawn: int = 0
     _draws: dict[int, dict[int, int]] = field(default_factory=dict)
+    _family: dict[Hashable, "ForwardPass"] = field(default_factory=dict)  # by name, and shared between them
+
+    @classmethod
+    def start(cls, root: nn.Module, part: Shard, seed: int | None) -> "ForwardPass":
+        return cls(root, part, *_axes_of(part), seed)
+
+    def on(self, part: Shard, name: Any, sources: "ForwardPass | None" = None) -> "ForwardPass":
+        """Return the same call's pass over another set of nodes or edges. Its `name` gives it masks of its own."""
+        self._family.setdefault(None, self)
+        if name not in self._family:
+            first, (nodes, edges) = self._family[None], _axes_of(part)
+            seed = None if first.seed is None else int(make_key(first.seed, repr(name)))
+            self._family[name] = replace(
+                first, part=part, nodes=nodes, edges=edges, seed=seed, sources=sources, _drawn=0, _draws={}
+            )
+        return self._family[name]
+
+    def close(self) -> None:
+        for each in (self, *self._family.values()):
+            each.is_open = False
+        self.contexts.close()
 
     @property
     def is_sharded(self) -> bool:
@@ -116,6 +138,12 @@ class ForwardPass:
         else:
             raise UserError("Dropout cannot repeat its mask. Call checkpoint with preserve_rng_state=True.")
         return make_key(self.seed, number)
+
+
+def _axes_of(part: Shard) -> tuple[Axis, Axis]:
+    copies = 1 if part.heads is None else len(part.heads.counts)
+    nodes = Axis("nodes", part.num_nodes, lambda: part.total_nodes, lambda: part.node_ids)
+    return nodes, Axis("edges", part.block.num_edges, lambda: part.total_edges, lambda: part.global_edge_ids, copies)
 
 
 class Mark(NamedTuple):
