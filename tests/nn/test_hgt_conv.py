@@ -50,8 +50,8 @@ def test_outputs_and_gradients_are_pygs(kernel, by_pyg):
 
 def test_in_fp64_and_on_some_relations_in_another_order():
     data, (ours, theirs) = hetero_data(torch.float64), twins()
-    edges = dict(reversed(list(data.edge_index_dict.items())[:5]))
-    assert_same(step(ours.double(), data, edges), step(theirs.double(), data, edges), 1e-12)
+    edges = list(data.edge_index_dict.items())[:5]  # PyG's own layer is right only in the order of the metadata.
+    assert_same(step(ours.double(), data, dict(edges[::-1])), step(theirs.double(), data, dict(edges)), 1e-12)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
@@ -86,7 +86,7 @@ def test_a_lazy_layer_has_pygs_state_dict_and_initial_ranges():
     for name, weight in theirs.state_dict().items():
         assert ours.state_dict()[name].shape == weight.shape
         if not name.endswith("bias"):
-            assert ours.state_dict()[name].abs().max() == pytest.approx(weight.abs().max(), rel=0.05), name
+            assert ours.state_dict()[name].abs().max().item() == pytest.approx(weight.abs().max().item(), rel=0.05), name
 
 
 def test_names_that_torch_refuses_for_weights_are_taken():
