@@ -16,7 +16,8 @@ from gtscale.cli import main
 from gtscale.cli.out_of_memory import advising_on_memory
 from gtscale.config import ModelConfig
 from gtscale.errors import UserError, as_user_error, explain_os_errors
-from gtscale.models.graph_model import GraphModel
+from gtscale.models.built_in import build_built_in
+from gtscale.models.instantiate import ModelSizes
 from gtscale.models.model_size import check_model_size, count_weights
 from gtscale.registry.layers import LAYERS
 from tests.agp.test_import import nccl_log
@@ -156,7 +157,7 @@ def test_a_gpu_must_hold_what_training_adds_and_the_host_only_the_weights(cgroup
 @pytest.mark.parametrize("conv", LAYERS)
 def test_weights_are_counted_as_the_model_has_them(conv):
     options = {"conv": conv, "layers": 5, "hidden": 24, "heads": 4}
-    model = GraphModel(7, 3, edge_dim=2, **options)
+    model = build_built_in(ModelConfig(**options), ModelSizes(7, 3, 2, "multiclass"))
     assert count_weights(ModelConfig(**options), 7, 3, 2) == sum(weight.numel() for weight in model.parameters())
 
 
