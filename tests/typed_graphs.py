@@ -2,7 +2,9 @@
 
 import copy
 
+import pandas as pd
 import torch
+import yaml
 from torch_geometric.data import HeteroData
 
 import gtscale
@@ -26,6 +28,7 @@ EDGE_COUNTS = {
     ("funder", "pays", "author"): 12,
 }
 METADATA = list(COUNTS), list(EDGE_COUNTS)
+FOLDS = ["train", "val", "train", "test", "train"] * 8  # of the papers
 # Each strategy, each rank count and each kind of node order occurs.
 LAYOUTS = [
     (1, "gp-ag", "locality"),
@@ -94,3 +97,28 @@ def assert_same(found, expected, tolerance=3e-5):
 def assert_same_on_ranks(model, data, layout, expected, **options):
     for found in run_ranks(layout[0], lambda group: step(model, data, shard_of(data, group, *layout), **options)):
         assert_same(found, expected)
+
+
+def write_job(folder, labels=None):
+    """Write the graph as tables, and return a job whose papers have the class that their authors' features point to."""
+    data, node_types, edge_types = hetero_data(), {}, {}
+    writers, papers = data[WRITES].edge_index
+    votes = torch.zeros(COUNTS["paper"], 3).index_add_(0, papers, data["author"].x[writers])
+    for name, x in data.x_dict.items():
+        table = pd.DataFrame(x.numpy()).add_prefix("x").assign(id=range(len(x)))
+        node_types[name] = {"path": str(folder / f"{name}.csv"), "id": "id"}
+        if name != "venue":  # It has no features.
+            node_types[name]["features"] = ["x*"]
+        if name == "paper":
+            table = table.assign(field=votes.argmax(1) if labels is None else labels(votes.argmax(1)), fold=FOLDS)
+            node_types[name] |= {"label": "field", "split": "fold"}
+        table.to_csv(node_types[name]["path"], index=False)
+    for (source, name, target), edges in data.edge_index_dict.items():
+        pd.DataFrame(edges.T.numpy(), columns=["source", "target"]).to_csv(path := folder / f"{name}.csv", index=False)
+        edge_types[name] = {"path": str(path), "source_type": source, "target_type": target}
+    job = {
+        "data": {"node_types": node_types, "edge_types": edge_types, "undirected": False},
+        "model": {"hidden": 16, "heads": 4, "layers": 2},
+    }
+    (folder / "job.yaml").write_text(yaml.safe_dump(job, sort_keys=False))
+    return folder / "job.yaml"

@@ -1,6 +1,7 @@
 """Builds the built-in model that a config describes."""
 
 from inspect import signature
+from typing import Any
 
 from gtscale.config import ModelConfig
 from gtscale.models.graph_model import GraphModel
@@ -11,7 +12,7 @@ from gtscale.registry.layers import LAYERS
 
 def build_built_in(model: ModelConfig, sizes: ModelSizes, recompute: bool = False) -> GraphModel:
     layer, nodes = LAYERS[model.conv], sizes.nodes or 0
-    options = model.built_in_options | {"recompute": recompute, "nodes": nodes}
+    options: dict[str, Any] = model.built_in_options | {"recompute": recompute, "nodes": nodes}
     types = sizes.types or one_type(sizes.in_channels, nodes)
     if not layer.precomputes:
         metadata = types["node_types"], relations_of(types)

@@ -122,7 +122,7 @@ def mark_by_type(arguments: Arguments, typed: MarkedTypedShard) -> Arguments:
             return typed
         if not isinstance(x, Tensor) or x.layout != torch.strided or not x.dim():
             return x
-        name = getattr(path[-1], "key", None)
+        name: Any = getattr(path[-1], "key", None)
         if name in counts:
             forward = typed.node_set(name).forward
             mark = Mark(forward, forward.nodes, hash(path))

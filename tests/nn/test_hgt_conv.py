@@ -86,7 +86,9 @@ def test_a_lazy_layer_has_pygs_state_dict_and_initial_ranges():
     for name, weight in theirs.state_dict().items():
         assert ours.state_dict()[name].shape == weight.shape
         if not name.endswith("bias"):
-            assert ours.state_dict()[name].abs().max().item() == pytest.approx(weight.abs().max().item(), rel=0.05), name
+            assert ours.state_dict()[name].abs().max().item() == pytest.approx(weight.abs().max().item(), rel=0.05), (
+                name
+            )
 
 
 def test_names_that_torch_refuses_for_weights_are_taken():
