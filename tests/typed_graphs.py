@@ -99,7 +99,7 @@ def assert_same_on_ranks(model, data, layout, expected, **options):
         assert_same(found, expected)
 
 
-def write_job(folder, labels=None):
+def write_job(folder, labels=lambda classes: classes):
     """Write the graph as tables, and return a job whose papers have the class that their authors' features point to."""
     data, node_types, edge_types = hetero_data(), {}, {}
     writers, papers = data[WRITES].edge_index
@@ -110,7 +110,7 @@ def write_job(folder, labels=None):
         if name != "venue":  # It has no features.
             node_types[name]["features"] = ["x*"]
         if name == "paper":
-            table = table.assign(field=votes.argmax(1) if labels is None else labels(votes.argmax(1)), fold=FOLDS)
+            table = table.assign(field=labels(votes.argmax(1)).numpy(), fold=FOLDS)
             node_types[name] |= {"label": "field", "split": "fold"}
         table.to_csv(node_types[name]["path"], index=False)
     for (source, name, target), edges in data.edge_index_dict.items():

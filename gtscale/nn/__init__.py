@@ -7,6 +7,7 @@ import sys
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
+from gtscale.nn.batch_norm import BatchNorm
 from gtscale.nn.dropout import Dropout
 from gtscale.registry.layers import LAYERS
 
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from gtscale.nn.conv.transformer_conv import TransformerConv as TransformerConv
     from gtscale.pyg.convert import convert
 
-__all__ = ["Dropout", "convert"]
+__all__ = ["BatchNorm", "Dropout", "convert"]
 __all__ += [layer.class_name for layer in LAYERS.values() if not layer.precomputes]
 
 # A model that version 0.1.0 saved whole, with `torch.save`, names its classes by these modules. This package answers

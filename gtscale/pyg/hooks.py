@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from gtscale.errors import UserError
 from gtscale.kernels.graph import Graph
+from gtscale.nn.batch_norm import BatchNorm
 from gtscale.nn.conv.base import Conv
 from gtscale.nn.dropout import Dropout, DropoutModule
 from gtscale.parallel.shard import Shard
@@ -42,11 +43,11 @@ class ShardingHooks:
         """Give `module` the hooks for its kind, unless it has them already."""
         if getattr(module, "_is_watched", False):
             return
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            module.register_forward_pre_hook(self._enter_norm)
-        elif isinstance(module, Conv | Dropout):
+        if isinstance(module, Conv | Dropout | BatchNorm):
             module.register_forward_pre_hook(self._enter_layer, with_kwargs=True)
             module.register_forward_hook(self._leave_layer, with_kwargs=True, always_call=True)
+        elif isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.register_forward_pre_hook(self._enter_norm)
         else:
             module.register_forward_pre_hook(self._enter, with_kwargs=True)
             module.register_forward_hook(self._leave, with_kwargs=True, always_call=True)
@@ -93,6 +94,11 @@ class ShardingHooks:
         mark, shard = _running_mark(leaves, layer), _marked_shard(leaves)
         if mark and any(isinstance(x, Shard | TypedShard) for x in leaves):
             args, kwargs = _with_own_features(args, kwargs, mark, leaves)
+        if mark and isinstance(layer, Conv) and _has_samples(args[0] if args else kwargs.get("x")):
+            refuse(
+                f"a converted model cannot give {type(layer).__name__} a tensor of [samples, nodes, channels]",
+                "Write the model with gtscale.nn's layers, and leave out convert",
+            )
         if mark and shard is not None and shard.forward is not mark.forward:  # The results are rows of its targets.
             mark = mark._replace(forward=shard.forward, axis=shard.forward.nodes)
         if isinstance(layer, DropoutModule):
@@ -167,6 +173,10 @@ def _with_own_features(args: tuple[Any, ...], kwargs: dict[str, Any], mark: Mark
         return x if rows is x else marked(unmarked(rows), _of_nodes(mark, forward))
 
     return (*map(cut, args[:1]), *args[1:]), {key: cut(x) if key in ("x", "x_dict") else x for key, x in kwargs.items()}
+
+
+def _has_samples(x: Any) -> bool:
+    return any(isinstance(rows, Tensor) and rows.dim() > 2 for rows in (x if isinstance(x, tuple) else (x,)))
 
 
 def _of_nodes(mark: Mark, forward: ForwardPass) -> Mark:

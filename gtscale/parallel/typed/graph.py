@@ -79,7 +79,7 @@ class TypedGraph:
         return [used[start:stop] for start, stop in pairwise(self._slot_bounds)]
 
     def with_sources(self, numbers: list[NDArray[np.int32]]) -> HostGraph:
-        """Return the same edges, with `numbers[r][j]` in place of relation `r`'s source `j`, counted within its type."""
+        """Return the same edges, with `numbers[r][j]` for relation `r`'s source `j`, counted within its type."""
         table, sources = np.concatenate(numbers), np.empty(len(self.edges.sources), np.int32)
         for chunk, slots in self._slots():
             sources[chunk] = table[slots]
