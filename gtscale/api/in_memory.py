@@ -1,4 +1,4 @@
-"""Puts a graph that is given as DataFrames or as a PyG `Data` into a config, by writing it to files.
+"""Puts a graph that is given as DataFrames or as a PyG object into a config, by writing it to files.
 
 The files are named after their content. So the ranks of a job share one copy, the same graph finds the same store and
 the same run folder again, and a finished run can still read the graph that it was trained on.
@@ -17,14 +17,19 @@ import pyarrow.parquet
 
 from gtscale.cache import cache_folder
 from gtscale.config import Config
+from gtscale.config.data import TYPE_NAME, LinkTables
 from gtscale.data import save_pyg
+from gtscale.data.messages import frame_name, with_frame_names
 from gtscale.errors import UserError, as_user_error, explain_os_errors
 
 if TYPE_CHECKING:
     from pandas import Series
 
-_TABLES = ("nodes", "edges")
-_EXPECTED = 'Give data a PyG Data, or DataFrames as {"nodes": nodes, "edges": edges}.'
+_GROUPS = ("node_types", "edge_types", "links")  # Each holds several DataFrames by name.
+_EXPECTED = (
+    'Give data a PyG Data or HeteroData, or DataFrames as {"nodes": nodes, "edges": edges} or as '
+    '{"node_types": {name: nodes}, "edge_types": {name: edges}}, perhaps with "links": {"val": pairs, "test": pairs}.'
+)
 
 
 def source_overrides(data: Any) -> list[str]:
@@ -32,12 +37,23 @@ def source_overrides(data: Any) -> list[str]:
     if data is None:
         return []
     if isinstance(data, Mapping):
-        if "edges" not in data or not data.keys() <= set(_TABLES):
+        if not data.keys() & {"edges", "edge_types"} or not data.keys() <= {"nodes", "edges", *_GROUPS}:
             raise UserError(f"The data has the keys {', '.join(map(repr, data)) or 'none'}. {_EXPECTED}")
-        return [f"data.{table}.path={table}.parquet" for table in data]
+        return [f"data.{key}={key}.parquet" for key in _frames(data)]
     if not hasattr(data, "edge_index") and not hasattr(data, "edge_types"):
         raise UserError(f"The data is of type {type(data).__name__}. {_EXPECTED} Files are named in the config.")
     return ["data.path=graph"]
+
+
+def _frames(data: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the DataFrames by the dotted keys of their tables, such as `node_types.paper`."""
+    frames = {key: frame for key, frame in data.items() if key not in _GROUPS}
+    for group in filter(data.__contains__, _GROUPS):
+        named = data[group]
+        if not isinstance(named, Mapping) or not all(isinstance(x, str) and re.fullmatch(TYPE_NAME, x) for x in named):
+            raise UserError(f'data["{group}"] must be a dict of DataFrames by their plain names. {_EXPECTED}')
+        frames |= {f"{group}.{name}": frame for name, frame in named.items()}
+    return frames
 
 
 def stores_folder(config: Config) -> Path:
@@ -70,10 +86,19 @@ def with_graph(config: Config, data: Any, store: Path | None = None) -> Config:
 
     paths: dict[str, Any] = {"path": folder}
     if isinstance(data, Mapping):
-        paths = {key: getattr(config.data, key).model_copy(update={"path": folder / f"{key}.parquet"}) for key in data}
+        paths = {key: _with_paths(getattr(config.data, key), data[key], folder / key) for key in data}
     if store is not None:
         paths["store"] = store
     return config.model_copy(update={"data": config.data.model_copy(update=paths)})
+
+
+def _with_paths(section: Any, given: Any, stem: Path) -> Any:
+    """Return a key's value with the paths of the DataFrames `given` for it, whose files' names start with `stem`."""
+    if not isinstance(given, Mapping):
+        return section.model_copy(update={"path": Path(f"{stem}.parquet")})
+    if isinstance(section, LinkTables):
+        return section.model_copy(update={name: Path(f"{stem}.{name}.parquet") for name in given})
+    return section | {name: _with_paths(section[name], given[name], Path(f"{stem}.{name}")) for name in given}
 
 
 @contextmanager
@@ -82,7 +107,7 @@ def naming_frames() -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        error.args = (re.sub(r"/\S*/given-\w+/graph/(nodes|edges)\.parquet", r'data["\1"]', str(error)),)
+        error.args = (with_frame_names(str(error)),)
         raise
 
 
@@ -93,16 +118,17 @@ def _write(data: Any, folder: Path) -> None:
         save_pyg(data, folder)
         return
     folder.mkdir()
-    for name, frame in data.items():
+    for name, frame in _frames(data).items():
+        shown = frame_name(name)
         if not isinstance(frame, DataFrame):
             raise UserError(f"The data's {name} are of type {type(frame).__name__}. {_EXPECTED}")
         named_levels = [level for level in frame.index.names if level is not None and level not in frame.columns]
         frame = frame.reset_index(named_levels).rename(columns=str)
         if frame.columns.has_duplicates:
             repeated = frame.columns[frame.columns.duplicated()][0]
-            raise UserError(f'The DataFrame data["{name}"] has several columns named {repeated!r}. Rename or drop one.')
+            raise UserError(f"The DataFrame {shown} has several columns named {repeated!r}. Rename or drop one.")
         table = pa.table({title: _as_array(column) for title, column in frame.items()})
-        with as_user_error(f'The DataFrame data["{name}"] cannot be stored', "Drop that column.", pa.ArrowException):
+        with as_user_error(f"The DataFrame {shown} cannot be stored", "Drop that column.", pa.ArrowException):
             pyarrow.parquet.write_table(table, folder / f"{name}.parquet")
 
 

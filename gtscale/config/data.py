@@ -23,6 +23,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 
 # The keys that name a graph, each with the keys that only make sense beside it.
 SOURCES = {"name": ("synthetic",), "path": (), "edges": ("nodes",), "edge_types": ("node_types",)}
+TYPE_NAME = r"\w[\w -]*"
 LINK_FRACTIONS = (0.85, 0.05, 0.10)  # The default of `fractions` in a link job.
 
 
@@ -392,7 +393,7 @@ class DataConfig(Section):
     def _expand_types(cls, value: Any) -> Any:
         if not isinstance(value, dict):
             return value
-        if odd := [name for name in value if not re.fullmatch(r"\w[\w -]*", str(name))]:
+        if odd := [name for name in value if not re.fullmatch(TYPE_NAME, str(name))]:
             raise ValueError(f"{odd[0]!r} cannot name a type; use letters, digits, spaces, - and _")
         return {name: {"path": x} if isinstance(x, str | Path) else x or None for name, x in value.items()} or None
 

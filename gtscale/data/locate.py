@@ -7,7 +7,7 @@ from os.path import commonpath
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from gtscale.data.datasets.catalog import NAMED_SETS, PLANETOID_PARTS, NamedSet, named_set
+from gtscale.data.datasets.catalog import NAMED_SETS, NOT_NAMED, PLANETOID_PARTS, NamedSet, named_set
 from gtscale.data.labels import label_kind
 from gtscale.data.messages import quoted_list, setting
 from gtscale.data.source import Origin
@@ -44,6 +44,8 @@ def locate(config: DataConfig) -> Origin:
     if entry is not None:
         undirected = entry.undirected if undirected is None else undirected
         kind = entry.task if kind == "auto" else kind
+    if claim.reader == "ogbl" and kind == "auto":
+        kind = "link"
     if claim.reader == "synthetic":
         undirected = bool(undirected)
     if featureless == "auto":
@@ -92,7 +94,7 @@ def _find(config: DataConfig) -> tuple[str, _Claim, NamedSet | None]:
             raise _unknown_format(config.path)
         path = claim.path.resolve()
         name = _stem(path.parent if path.name == "raw" else path)
-        owners = (entry for entry in NAMED_SETS if claim.reader == "ogb" and name in entry.folders)
+        owners = (entry for entry in NAMED_SETS if claim.reader.startswith("ogb") and name in entry.folders)
         return name, claim, next(owners, None)
 
     assert config.name is not None
@@ -132,7 +134,7 @@ def _claim_folder(folder: Path, name: str = "") -> _Claim | None:
     if not folder.is_dir():
         return None
     for key, reader in READERS.items():
-        if any((folder / marker).is_file() for marker in reader.markers):
+        if any(file.is_file() for marker in reader.markers for file in folder.glob(marker)):
             files = [file for pattern in reader.files for file in sorted(folder.glob(pattern)) if file.is_file()]
             if key != "reddit" or len(files) == 2:
                 return _Claim(key, folder, files)
@@ -197,6 +199,8 @@ def _unknown_format(path: Path) -> UserError:
 
 
 def _unknown_name(name: str, root: Path) -> UserError:
+    if reason := NOT_NAMED.get(name.lower().replace("_", "-")):
+        return UserError(f"data.name: {name} {reason}")
     if (root / name).is_dir():
         return UserError(f"data.name: cannot tell what graph {root / name} holds. {_FORMATS}")
     names = ["synthetic", *(entry.name for entry in NAMED_SETS)]

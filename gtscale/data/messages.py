@@ -18,13 +18,14 @@ def setting(key: str, value: str | list[str]) -> str:
     return f"{key}={shlex.quote(text if len(names) == 1 else f'[{text}]')}"
 
 
+def frame_name(key: str) -> str:
+    """Return how Python names the DataFrame that was given for a table, whose dotted `key` lies under `data`."""
+    return "data" + "".join(f'["{part}"]' for part in key.split("."))
+
+
 def with_frame_names(text: str) -> str:
     """Return a message in which the files that hold given DataFrames are named as the user knows them."""
-
-    def subscripts(found: re.Match[str]) -> str:
-        return "data" + "".join(f'["{key}"]' for key in found[1].split("."))
-
-    return re.sub(r"/\S*/given-\w+/graph/([\w .-]+?)\.parquet", subscripts, text)
+    return re.sub(r"/\S*/given-\w+/graph/([\w .-]+?)\.parquet", lambda found: frame_name(found[1]), text)
 
 
 def quoted_list(names: list[str], most: int = 8) -> str:

@@ -23,10 +23,12 @@ class Reader(Entry):
 
     Attributes:
         path: Its function `read(origin, config, scratch)`, as `module:function`. It returns or yields a `NodeSet` and
-            an `EdgeSet` of `gtscale.data.source`, and may keep temporary files in the folder `scratch`.
+            an `EdgeSet` of `gtscale.data.source`, and may keep temporary files in the folder `scratch`. For a
+            typed graph, it gives a set for each `node_type` and each `relation`.
         suffixes: The endings of the files that it claims, in lower case. If several readers claim a file, the one
             with the longest ending reads it.
-        markers: It claims a folder that holds any one of these files.
+        markers: It claims a folder that holds a file that matches any of these glob patterns. The first reader to
+            claim a folder reads it.
         files: Glob patterns for the files that it reads in such a folder. A change to one of these files
             prepares the graph again.
     """
@@ -43,6 +45,16 @@ READERS = {
     "matrix": Reader("gtscale.data.readers.matrix:read", suffixes=_text(".mtx")),
     "metis": Reader("gtscale.data.readers.metis:read", suffixes=_text(".graph", ".metis")),
     "pyg": Reader("gtscale.data.readers.pyg:read", markers=(SAVED_PYG_FILE,), files=(SAVED_PYG_FILE, "*.npy")),
+    "ogbl": Reader(  # Its folders also have the markers of the next two.
+        "gtscale.data.readers.ogb_links:read",
+        markers=("split/*/valid.pt", "split/*/split_dict.pt"),
+        files=("raw/*", "split/*/*.pt"),
+    ),
+    "ogb-typed": Reader(
+        "gtscale.data.readers.ogb_typed:read",
+        markers=("raw/triplet-type-list.csv.gz",),
+        files=("raw/**/*", "split/**/*.csv.gz"),
+    ),
     "ogb": Reader(
         "gtscale.data.readers.ogb:read",
         markers=("raw/edge.csv.gz", "raw/node-label.npz"),

@@ -12,7 +12,7 @@ class GraphSize:
         edges: The number of directed edges that are trained on, with any reverse edges that were added.
         features: The width of the node features.
         edge_features: The width of the edge features, or 0.
-        outputs: The number of the model's outputs for each node.
+        outputs: The number of the model's outputs for each node, or 0 for a link set, where the config decides it.
 
     Example:
         >>> from gtscale.data import GraphSize
@@ -63,7 +63,7 @@ def _heterophilous(name: str, nodes: int, pairs: int, features: int, classes: in
 
 
 def _ogb(name: str, archive: str, size: GraphSize, task: str, undirected: bool) -> NamedSet:
-    site = "https://snap.stanford.edu/ogb/data/nodeproppred"
+    site = f"https://snap.stanford.edu/ogb/data/{'link' if task == 'link' else 'node'}proppred"
     return NamedSet(name, size, site, (archive,), task, undirected, stored_one_way=True)
 
 
@@ -83,6 +83,13 @@ NAMED_SETS = (
     _ogb(
         "ogbn-papers100M", "papers100M-bin.zip", GraphSize(111_059_956, 1_615_685_872, 128, 0, 172), "multiclass", False
     ),
+    # Its features are 128 of the papers, two degrees for each of the three other types, and a constant for each type.
+    _ogb("ogbn-mag", "mag.zip", GraphSize(1_939_743, 21_111_007, 138, 0, 349), "multiclass", False),
+    # The edges of a link set are those of its training links.
+    _ogb("ogbl-ppa", "ppassoc.zip", GraphSize(576_289, 42_463_862, 58, 0, 0), "link", True),
+    _ogb("ogbl-collab", "collab.zip", GraphSize(235_868, 2_358_104, 128, 0, 0), "link", True),
+    _ogb("ogbl-ddi", "ddi.zip", GraphSize(4_267, 2_135_822, 2, 0, 0), "link", True),
+    _ogb("ogbl-citation2", "citation-v2.zip", GraphSize(2_927_963, 30_387_995, 128, 0, 0), "link", False),
     NamedSet(  # Its file already holds both directions.
         "reddit",
         GraphSize(232_965, 114_615_892, 602, 0, 41),
@@ -92,6 +99,17 @@ NAMED_SETS = (
         undirected=False,
     ),
 )
+
+KNOWLEDGE_GRAPH = (
+    "is a knowledge graph, whose task is to predict the links of all its relations, but gtscale predicts those of one. "
+    "To do that, give its relations as tables in data.edge_types, and name one in data.links.type."
+)
+# Why `data.name` does not know these sets of OGB.
+NOT_NAMED = {
+    "ogbl-biokg": KNOWLEDGE_GRAPH,
+    "ogbl-wikikg2": KNOWLEDGE_GRAPH,
+    "ogbl-vessel": "is not downloaded by gtscale. Unpack OGB's vessel.zip, and give its folder as data.path.",
+}
 
 
 def named_set(name: str) -> NamedSet | None:

@@ -59,65 +59,87 @@ def from_named_arrays(
     arrays: Mapping[str, Array], origin: Origin, config: DataConfig, sparse_features: csr_array | None = None
 ) -> tuple[NodeSet, EdgeSet]:
     """Read a graph from arrays that have the names in `_NAMES`, whether they lie in a file or in a folder."""
-    name = {part: found for part, names in _NAMES.items() for found in reversed(names) if found in arrays}
-    where = {part: f"{origin.path}, array {found!r}" for part, found in name.items()}
-    if "edges" not in name:
-        raise UserError(
-            f"{origin.path} has no edges: its arrays are {quoted_list(list(arrays)) or 'none'}. "
-            "Save them as 'edges' [E, 2] or 'edge_index' [2, E]."
-        )
-    ends = _ends(arrays[name["edges"]], name["edges"] == "edge_index", where["edges"])
-    count = _count_nodes(arrays, name, ends, where)
+    named = NamedArrays(arrays, str(origin.path))
+    named.ends()  # A file without edges is refused for that before anything else.
+    count = named.count_nodes()
     limits.check_nodes(count, str(origin.path))
-
-    def features(part: str, rows: int) -> Array | None:
-        values = as_matrix(arrays[name[part]], rows, where[part]) if part in name else None
-        return values if values is not None and values.shape[1] else None
-
-    dense_features = features("features", count)
-    nodes = NodeSet(count, sparse_features if dense_features is None else dense_features)
-    edges = EdgeSet.from_arrays(ends[:, 0], ends[:, 1], count, where["edges"], features("edge_features", len(ends)))
-    if "labels" in name:
-        values = arrays[name["labels"]]
-        nodes.labels = labels.from_array(values, count, origin.label_kind, config.unlabelled, where["labels"])
-    if name.keys() & {"train", "val", "test"}:
-        masks = [
-            _masks(arrays[name[part]], name[part].endswith("masks"), count, where[part])
-            if part in name
-            else np.zeros((1, count), bool)
-            for part in ("train", "val", "test")
-        ]
-        if len({len(mask) for mask in masks} - {1}) > 1:
-            raise UserError(f"{origin.path}: the masks hold different numbers of splits. Save as many of each.")
-        nodes.splits = splits.from_masks(masks)
-    if unused := [other for other in arrays if other not in name.values()]:
+    nodes, edges = named.node_set(count, origin, config, sparse_features), named.edge_set(count)
+    if unused := [other for other in arrays if other not in named.names.values()]:
         nodes.warnings.append(f"{origin.path}: these arrays are not used: {quoted_list(unused)}.")
     return nodes, edges
 
 
-def _ends(edges: Array, by_column: bool, where: str) -> Array:
-    """Return the edges as `[edges, 2]`, with the source first."""
-    if not edges.size:
-        return np.zeros((0, 2), np.int64)
-    ends = edges.T if by_column else edges
-    if ends.ndim != 2 or ends.shape[1] != 2 or ends.dtype.kind not in "iuf":
-        raise UserError(
-            f"{where} holds {edges.dtype} values in shape {list(edges.shape)}. "
-            "Save node numbers as 'edges' [E, 2] or 'edge_index' [2, E]."
-        )
-    return ends
+class NamedArrays:
+    """The `arrays` of a graph, or of one of its types, which lie in the `place` that messages name.
 
+    Attributes:
+        names: The name of the array that holds each part in `_NAMES`, if one does.
+    """
 
-def _count_nodes(arrays: Mapping[str, Array], name: dict[str, str], ends: Array, where: dict[str, str]) -> int:
-    if "nodes" in name:
-        stated = arrays[name["nodes"]]
-        if stated.size != 1 or stated.dtype.kind not in "iu":
-            raise UserError(f"{where['nodes']} is not one whole number. Save the number of nodes there.")
-        return int(stated.item())
-    for part in ("features", "labels"):
-        if part in name and arrays[name[part]].ndim:
-            return len(arrays[name[part]])
-    return int(np.nan_to_num(ends.max())) + 1 if len(ends) else 0
+    def __init__(self, arrays: Mapping[str, Array], place: str) -> None:
+        self._arrays, self._place = arrays, place
+        self.names = {part: found for part, names in _NAMES.items() for found in reversed(names) if found in arrays}
+
+    def count_nodes(self) -> int:
+        if "nodes" in self.names:
+            stated = self._array("nodes")
+            if stated.size != 1 or stated.dtype.kind not in "iu":
+                raise UserError(f"{self._where('nodes')} is not one whole number. Save the number of nodes there.")
+            return int(stated.item())
+        for part in ("features", "labels"):
+            if part in self.names and self._array(part).ndim:
+                return len(self._array(part))
+        return int(np.nan_to_num(ends.max())) + 1 if len(ends := self.ends()) else 0
+
+    def edge_set(self, num_nodes: int | tuple[int, int]) -> EdgeSet:
+        ends = self.ends()
+        features = self._features("edge_features", len(ends))
+        return EdgeSet.from_arrays(ends[:, 0], ends[:, 1], num_nodes, self._where("edges"), features)
+
+    def node_set(self, count: int, origin: Origin, config: DataConfig, sparse_features: csr_array | None) -> NodeSet:
+        dense_features = self._features("features", count)
+        nodes = NodeSet(count, sparse_features if dense_features is None else dense_features)
+        if "labels" in self.names:
+            values, where = self._array("labels"), self._where("labels")
+            nodes.labels = labels.from_array(values, count, origin.label_kind, config.unlabelled, where)
+        if self.names.keys() & {"train", "val", "test"}:
+            masks = [
+                _masks(self._array(part), self.names[part].endswith("masks"), count, self._where(part))
+                if part in self.names
+                else np.zeros((1, count), bool)
+                for part in ("train", "val", "test")
+            ]
+            if len({len(mask) for mask in masks} - {1}) > 1:
+                raise UserError(f"{self._place}: the masks hold different numbers of splits. Save as many of each.")
+            nodes.splits = splits.from_masks(masks)
+        return nodes
+
+    def _array(self, part: str) -> Array:
+        return self._arrays[self.names[part]]
+
+    def _where(self, part: str) -> str:
+        return f"{self._place}, array {self.names[part]!r}"
+
+    def _features(self, part: str, rows: int) -> Array | None:
+        values = as_matrix(self._array(part), rows, self._where(part)) if part in self.names else None
+        return values if values is not None and values.shape[1] else None
+
+    def ends(self) -> Array:
+        """Return the edges as `[edges, 2]`, with the source first."""
+        if "edges" not in self.names:
+            raise UserError(
+                f"{self._place} has no edges: its arrays are {quoted_list(list(self._arrays)) or 'none'}. "
+                "Save them as 'edges' [E, 2] or 'edge_index' [2, E]."
+            )
+        if not (edges := self._array("edges")).size:
+            return np.zeros((0, 2), np.int64)
+        ends = edges.T if self.names["edges"] == "edge_index" else edges
+        if ends.ndim != 2 or ends.shape[1] != 2 or ends.dtype.kind not in "iuf":
+            raise UserError(
+                f"{self._where('edges')} holds {edges.dtype} values in shape {list(edges.shape)}. "
+                "Save node numbers as 'edges' [E, 2] or 'edge_index' [2, E]."
+            )
+        return ends
 
 
 def _masks(values: Array, splits_first: bool, nodes: int, where: str) -> Array:

@@ -14,54 +14,72 @@ from gtscale.data.readers.archive import NpzArchive
 from gtscale.data.source import EdgeChunk, EdgeSet, NodeSet, Origin
 from gtscale.errors import UserError, as_user_error
 
-_AGAIN = "Download or unpack the set again."
+AGAIN = "Download or unpack the set again."
 _BLOCK_BYTES = 1 << 22
 
 
 def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, EdgeSet]:
     raw = origin.path / "raw"
+    nodes, edges = read_graph(raw, scratch)
     if (raw / "edge.csv.gz").is_file():
-        nodes, edges = _from_text(raw)
-        label_file = raw / "node-label.csv.gz"
-        values = _read_all(label_file, pa.float64())
+        nodes.labels = text_labels(raw, nodes.count, origin, config)
     else:
-        nodes, edges = _from_binary(NpzArchive(raw / "data.npz", scratch))
-        label_file = raw / "node-label.npz"
-        values = NpzArchive(label_file, scratch)["node_label"]
-    nodes.labels = labels.from_array(values, nodes.count, origin.label_kind, config.unlabelled, str(label_file))
-    folders = sorted(origin.path.glob("split/*/"))
-    if not folders:
-        raise UserError(f"{origin.path} has no split/<type>/train.csv.gz. {_AGAIN}")
-    nodes.splits = np.concatenate([_split(folder, nodes.count) for folder in folders])
+        values, where = NpzArchive(raw / "node-label.npz", scratch)["node_label"], str(raw / "node-label.npz")
+        nodes.labels = labels.from_array(values, nodes.count, origin.label_kind, config.unlabelled, where)
+    nodes.splits = read_splits(origin.path, "split/*/", nodes.count)
     return nodes, edges
 
 
-def _from_text(raw: Path) -> tuple[NodeSet, EdgeSet]:
-    nodes, edges = (
-        _one_count(_read_all(raw / f"num-{kind}-list.csv.gz", pa.int64()), raw) for kind in ("node", "edge")
-    )
-    limits.check_nodes(nodes, str(raw / "num-node-list.csv.gz"))
-    node_file, edge_file = raw / "node-feat.csv.gz", raw / "edge-feat.csv.gz"
-    width = _width(edge_file) if edge_file.is_file() else 0
+def read_graph(raw: Path, scratch: Path) -> tuple[NodeSet, EdgeSet]:
+    """Return the nodes and edges in the folder `raw`, with their features, whether they are text or binary."""
+    if not (raw / "edge.csv.gz").is_file():
+        return _from_binary(NpzArchive(raw / "data.npz", scratch))
+    count = one_count(_read_all(raw / "num-node-list.csv.gz", pa.int64()), raw)
+    limits.check_nodes(count, str(raw / "num-node-list.csv.gz"))
+    return text_nodes(raw, count), text_edges(raw, count, count)
+
+
+def text_nodes(folder: Path, count: int) -> NodeSet:
+    """Return `count` nodes, with the features in `folder` if there are any."""
+    if not (path := folder / "node-feat.csv.gz").is_file():
+        return NodeSet(count)
+    return NodeSet(count, _blocks(path, pa.float32(), max(1, arrays.CHUNK // _width(path)), count))
+
+
+def text_labels(folder: Path, count: int, origin: Origin, config: DataConfig) -> labels.Labels:
+    path = folder / "node-label.csv.gz"
+    return labels.from_array(_read_all(path, pa.float64()), count, origin.label_kind, config.unlabelled, str(path))
+
+
+def text_edges(folder: Path, num_sources: int, num_targets: int) -> EdgeSet:
+    """Return the edges in `folder`, between node sets of these sizes."""
+    count = one_count(_read_all(folder / "num-edge-list.csv.gz", pa.int64()), folder)
+    feature_file = folder / "edge-feat.csv.gz"
+    width = _width(feature_file) if feature_file.is_file() else 0
 
     def edge_blocks() -> Iterator[EdgeChunk]:
-        path, step, row = raw / "edge.csv.gz", max(1, arrays.CHUNK // max(1, width // 4)), 1
-        features = _blocks(edge_file, pa.float32(), step, edges)
-        for ends in _blocks(path, pa.int64(), step, edges):
+        path, step, row = folder / "edge.csv.gz", max(1, arrays.CHUNK // max(1, width // 4)), 1
+        features = _blocks(feature_file, pa.float32(), step, count)
+        for ends in _blocks(path, pa.int64(), step, count):
             if ends.shape[1] != 2:
-                raise UserError(f"{path} has {ends.shape[1]} columns, not source and target. {_AGAIN}")
-            sources, targets = (node_numbers(end, nodes, str(path), row) for end in ends.T)
+                raise UserError(f"{path} has {ends.shape[1]} columns, not source and target. {AGAIN}")
+            sources = node_numbers(ends[:, 0], num_sources, str(path), row)
+            targets = node_numbers(ends[:, 1], num_targets, str(path), row)
             yield EdgeChunk(sources, targets, next(features) if width else None)
             row += len(ends)
 
-    node_set = NodeSet(nodes)
-    if node_file.is_file():
-        node_set.features = _blocks(node_file, pa.float32(), max(1, arrays.CHUNK // _width(node_file)), nodes)
-    return node_set, EdgeSet(edge_blocks() if edges else [], width)
+    return EdgeSet(edge_blocks() if count else [], width)
+
+
+def read_splits(root: Path, pattern: str, count: int) -> Array:
+    """Return the flags of the split in each of the folders under `root` that match `pattern`."""
+    if not (folders := sorted(root.glob(pattern))):
+        raise UserError(f"{root} has no {pattern.replace('*', '<type>')}train.csv.gz. {AGAIN}")
+    return np.concatenate([_split(folder, count) for folder in folders])
 
 
 def _from_binary(data: NpzArchive) -> tuple[NodeSet, EdgeSet]:
-    nodes, (sources, targets) = _one_count(data["num_nodes_list"], data.path), data["edge_index"]
+    nodes, (sources, targets) = one_count(data["num_nodes_list"], data.path), data["edge_index"]
     limits.check_nodes(nodes, str(data.path))
 
     def features(name: str, rows: int) -> Array | None:
@@ -72,9 +90,9 @@ def _from_binary(data: NpzArchive) -> tuple[NodeSet, EdgeSet]:
     return NodeSet(nodes, features("node_feat", nodes)), edges
 
 
-def _one_count(counts: Array, where: Path) -> int:
+def one_count(counts: Array, where: Path) -> int:
     if counts.size != 1:
-        raise UserError(f"{where} holds {counts.size:,} graphs. Give a node property set (ogbn-), which has one.")
+        raise UserError(f"{where} holds {counts.size:,} graphs. Give a node or link set (ogbn-, ogbl-), which has one.")
     return int(counts.item())
 
 
@@ -106,13 +124,13 @@ def _blocks(path: Path, kind: pa.DataType, step: int, rows: int) -> Iterator[Arr
             sent += step
             yield block
     if seen != rows:
-        raise UserError(f"{path} has {seen:,} rows, but the set's counts promise {rows:,}. {_AGAIN}")
+        raise UserError(f"{path} has {seen:,} rows, but the set's counts promise {rows:,}. {AGAIN}")
     yield np.concatenate(held)
 
 
 def _batches(path: Path, kind: pa.DataType) -> Iterator[Array]:
     """Yield the numbers of a CSV file that has no header, as one or more matrices."""
-    with as_user_error(f"Cannot read {path}", _AGAIN, OSError, pa.ArrowInvalid):
+    with as_user_error(f"Cannot read {path}", AGAIN, OSError, pa.ArrowInvalid):
         with pa.input_stream(path) as stream:
             first_line = stream.read(_BLOCK_BYTES).partition(b"\n")[0]
         if not first_line and kind == pa.int64():  # A split may have no nodes.

@@ -1,5 +1,5 @@
 from gtscale.data import GraphSize, known_size
-from gtscale.data.datasets.catalog import NAMED_SETS
+from gtscale.data.datasets.catalog import NAMED_SETS, NOT_NAMED
 
 
 def test_known_sizes():
@@ -14,11 +14,15 @@ def test_the_catalog_agrees_with_ogbs_own_facts():
 
     import pandas as pd
 
-    facts = pd.read_csv(distribution("ogb").locate_file("ogb/nodeproppred/master.csv"), index_col=0)
-    entries = [entry for entry in NAMED_SETS if entry.name.startswith("ogbn")]
-    assert len(entries) == 4
+    files = (distribution("ogb").locate_file(f"ogb/{kind}proppred/master.csv") for kind in ("node", "link"))
+    facts = pd.concat([pd.read_csv(file, index_col=0) for file in files], axis=1)
+    entries = [entry for entry in NAMED_SETS if entry.name.startswith("ogb")]
+    assert sorted([*(entry.name for entry in entries), *NOT_NAMED]) == sorted(facts)
     for entry in entries:
         theirs = facts[entry.name]
         assert f"{entry.site}/{entry.files[0]}" == theirs["url"].replace("http:", "https:")
         assert str(entry.undirected) == theirs["add_inverse_edge"]
-        assert entry.size.outputs == int(theirs["num tasks" if entry.task == "multilabel" else "num classes"])
+        if entry.task == "link":
+            assert theirs["task type"] == "link prediction"
+        else:
+            assert entry.size.outputs == int(theirs["num tasks" if entry.task == "multilabel" else "num classes"])

@@ -288,10 +288,10 @@ def test_save_pyg_guards_other_files_and_versions(tmp_path):
     write(tmp_path / "x.npy", "mine")
     with pytest.raises(UserError, match="new or empty folder"):
         save_pyg(graph, tmp_path)
-    with pytest.raises(UserError, match="to_homogeneous"):
+    with pytest.raises(UserError, match="one for each relation"):
         save_pyg(HeteroData(), tmp_path / "g")
-    write(save_pyg(graph, tmp_path / "g") / "gtscale-graph.json", '{"format": 2}')
-    assert "format version 2" in refusal(path=tmp_path / "g")
+    write(save_pyg(graph, tmp_path / "g") / "gtscale-graph.json", '{"format": 3}')
+    assert "format version 3" in refusal(path=tmp_path / "g")
 
 
 def test_a_failed_save_keeps_the_earlier_graph_and_a_killed_one_blocks_nothing(tmp_path):
