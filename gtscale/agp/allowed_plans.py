@@ -28,7 +28,7 @@ def may_set(workload: Workload, key: str) -> bool:
 def may_partition(workload: Workload) -> bool:
     """Tell whether the graph is at hand, and the user has left its partition open."""
     is_open = may_set(workload, "partition") and workload.config.parallel.assignment is None
-    return is_open and workload.dataset is not None
+    return is_open and workload.dataset is not None and not workload.precomputes
 
 
 def may_cluster(workload: Workload) -> bool:
@@ -66,6 +66,8 @@ def layouts(workload: Workload, ranks: int) -> list[Plan]:
     plan = Plan(ranks, asked)
     if ranks == 1:
         return [plan.changed(strategy="single")]
+    if workload.precomputes and asked.strategy == "auto":  # Its steps are the same under every strategy.
+        return [plan.changed(strategy="gp-halo")]
     heads = max(heads for heads, _ in graph_layers(workload))
     sizes = [size for size in range(2, min(heads, ranks // 2, MAX_HEAD_GROUPS) + 1) if ranks % size == 0]
     if asked.head_groups is not None:

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from gtscale import data
 from gtscale.agp.cluster.schema import Precision
 from gtscale.config import Config, ParallelConfig
@@ -15,6 +18,7 @@ from gtscale.registry.layers import LAYERS, Layer
 
 MAX_NODES = 2**31 - 1  # Column ids are 32-bit.
 _USUAL_SIZE = GraphSize(nodes=0, edges=0, features=128, edge_features=0, outputs=40)
+_HELD_OUT_SHARE = 0.15
 # The share of nodes in each published training split.
 _TRAIN_SHARES = {
     "ogbn-arxiv": 0.54,
@@ -33,6 +37,10 @@ class Workload:
     name: str
     size: GraphSize
     dataset: Dataset | None = None  # None: the graph is taken to be uniformly random
+
+    def __post_init__(self) -> None:
+        if self.is_link:  # The model gives embeddings, whatever labels the graph has.
+            object.__setattr__(self, "size", replace(self.size, outputs=self.config.model.link_width))
 
     @classmethod
     def of(cls, config: Config, dataset: Dataset) -> "Workload":
@@ -55,14 +63,59 @@ class Workload:
         return LAYERS[self.config.model.conv]
 
     @property
+    def reads_types(self) -> bool:
+        """Whether the job trains a built-in model that tells types apart."""
+        return self.built_in and self.layer.typed
+
+    @property
+    def precomputes(self) -> bool:
+        """Whether the model reads the graph only before training."""
+        return self.built_in and self.layer.precomputes
+
+    @property
+    def is_link(self) -> bool:
+        return self.config.data.task == "link" if self.dataset is None else self.dataset.links is not None
+
+    @property
+    def links_are_symmetric(self) -> bool:
+        links = self.dataset and self.dataset.links
+        return links.symmetric if links else self.undirected
+
+    @property
+    def training_links(self) -> float:
+        """The number of links that training scores. Without the graph, every edge is taken to be one."""
+        if links := self.dataset and self.dataset.links:
+            return links.train.shape[1]
+        return self.size.edges / (2 if self.undirected else 1) if self.is_link else 0
+
+    @property
+    def held_out_links(self) -> float:
+        links = self.dataset and self.dataset.links
+        return links.val.shape[1] + links.test.shape[1] if links else _HELD_OUT_SHARE * self.training_links
+
+    @property
+    def decoder_weights(self) -> int:
+        """The number of weights in a link job's decoder."""
+        if not self.is_link or self.config.model.decoder == "dot":
+            return 0
+        width = self.config.model.link_width
+        inputs = width if self.links_are_symmetric else 2 * width
+        return (inputs + 1) * width + width + 1
+
+    @property
     def unfused(self) -> bool:
         """Whether the layer attends through the unfused kernels, which keep a score for each edge and head."""
         return self.layer.can_unfuse and self.config.model.kernel == "unfused"
 
     @property
     def drops_edges(self) -> bool:
-        """Whether a step draws a dropout mask over the edges."""
-        return bool(self.config.model.attention_dropout or self.config.train.edge_dropout)
+        """Whether a step draws a mask over the edges."""
+        return bool(self.config.model.attention_dropout or self.hidden_edge_share)
+
+    @property
+    def hidden_edge_share(self) -> float:
+        """About what share of the edges a step passes no messages over. A link job hides the links that it scores."""
+        return max(self.config.train.edge_dropout, self.config.train.link_share if self.is_link else 0)
 
     @property
     def storage(self) -> Precision:
@@ -86,7 +139,7 @@ class Workload:
     def feature_entries(self) -> float | None:
         """The non-zero features of an average node, or None if the features are stored densely."""
         entries = getattr(self.dataset and self.dataset.features, "nnz", None)
-        return None if entries is None else entries / self.size.nodes
+        return None if entries is None or self.precomputes else entries / self.size.nodes
 
     @property
     def undirected(self) -> bool:
@@ -99,9 +152,25 @@ class Workload:
     @property
     def train_share(self) -> float:
         """The share of the nodes that the loss reads."""
+        if self.is_link:
+            return 1.0
         if self.dataset is None:
             return _TRAIN_SHARES.get(self.name, self.config.data.fractions[0])
         return self.dataset.report.split_sizes[0] / self.size.nodes
+
+    @property
+    def loss_nodes(self) -> NDArray[np.bool_]:
+        """The mask of those nodes. The graph must be at hand."""
+        assert self.dataset is not None
+        return np.ones(self.dataset.num_nodes, bool) if self.is_link else self.dataset.train
+
+    @property
+    def labelled_share(self) -> float:
+        """The share of the nodes that have the type with labels."""
+        types = self.dataset and self.dataset.types
+        if not types or types.labelled_type is None:
+            return 1.0
+        return len(types.nodes_of(types.labelled_type)) / types.node_bounds[-1]
 
     @property
     def head_shape(self) -> tuple[int, int]:
@@ -147,7 +216,8 @@ def sized_workload(config: Config, size: GraphSize) -> Workload:
 def models_to_time(config: Config, widths: Sequence[int], quick: bool, names_graph: bool) -> list[Workload]:
     """Return the models that a profile times: the config's own, or else the usual layers, widths and precisions."""
     model, train = config.model, config.train
-    if model.class_ is not None and names_graph and data.on_disk(config.data):  # The class may suit no other graph.
+    suits_one_graph = model.class_ is not None or LAYERS[model.conv].typed
+    if suits_one_graph and names_graph and data.on_disk(config.data):
         return [workload_of(config)]
     is_usual = not (widths or model.model_fields_set)
     widths = widths or ([64, 256] if is_usual else [model.hidden])
@@ -168,5 +238,7 @@ def models_to_time(config: Config, widths: Sequence[int], quick: bool, names_gra
 
     found = [like(model.conv, width, precision) for precision in precisions for width in widths]
     if is_usual and not quick:
-        found += [like(conv, 128, precisions[0]) for conv in LAYERS if conv != model.conv]
+        found += [
+            like(conv, 128, precisions[0]) for conv, layer in LAYERS.items() if conv != model.conv and not layer.typed
+        ]
     return found

@@ -6,6 +6,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from gtscale.runtime.collectives import connect
+from gtscale.runtime.job import Job
+from gtscale.train.trainer import Trainer
+from tests.ranks import run_ranks
+
 
 class LiveBytes(TorchDispatchMode):
     """Counts what this thread's operators allocate while it is on."""
@@ -31,3 +36,19 @@ class LiveBytes(TorchDispatchMode):
     @staticmethod
     def _storages(tree):
         return [x.untyped_storage() for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def measure_step(workload, ranks):
+    """Return, for each rank, the bytes that the trainer's second step sends and holds, and the number of weights."""
+
+    def measure(group):
+        job = Job(connect(group, torch.device("cpu")), torch.device("cpu"))
+        trainer = Trainer(workload.config, workload.dataset, job)
+        trainer.backward(1)
+        trainer.model.zero_grad()
+        before = job.collectives.bytes_sent
+        with LiveBytes() as live:
+            trainer.backward(2)
+        return job.collectives.bytes_sent - before, live.peak, sum(p.numel() for p in trainer.model.parameters())
+
+    return zip(*run_ranks(ranks, measure), strict=True)

@@ -16,7 +16,7 @@ from gtscale.runtime.collectives import connect
 from gtscale.runtime.job import Job
 from gtscale.train.trainer import Trainer
 from tests.agp.conftest import cluster_with, settings, small_workload
-from tests.agp.live_bytes import LiveBytes
+from tests.agp.live_bytes import measure_step
 from tests.ranks import run_ranks
 
 CPU = torch.device("cpu")
@@ -63,18 +63,7 @@ PYG = "model.args.hidden_channels=48 model.args.num_layers=3 model.class=torch_g
 def test_bytes_are_exact_and_tensors_are_within_a_tenth(monkeypatch, ranks, plan, model):
     monkeypatch.setattr(grid, "CHUNKED_FROM_EDGES", 2000)  # Only the graphs of degree 12 have that many for each rank.
     workload = small_workload(*settings(plan), *model.split())
-
-    def measure(group):
-        job = Job(connect(group, CPU), CPU)
-        trainer = Trainer(workload.config, workload.dataset, job)
-        trainer.backward(1)
-        trainer.model.zero_grad()
-        before = job.collectives.bytes_sent
-        with LiveBytes() as live:
-            trainer.backward(2)
-        return job.collectives.bytes_sent - before, live.peak, sum(p.numel() for p in trainer.model.parameters())
-
-    sent, peaks, parameters = zip(*run_ranks(ranks, measure), strict=True)
+    sent, peaks, parameters = measure_step(workload, ranks)
     predicted = Planner(workload, cluster_with(1e9, 4)).predict(Plan(ranks, workload.config.parallel))
     assert predicted.time.bytes_sent == pytest.approx(sum(sent))
     memory, gradients = predicted.memory, 4 * parameters[0]  # The plan counts them among the weights.

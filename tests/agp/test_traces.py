@@ -14,7 +14,6 @@ from gtscale.agp.cluster.schema import read_profile
 from gtscale.agp.search import Planner
 from gtscale.agp.trace import lookup, shipped, symbols, tracer
 from gtscale.agp.trace.schema import Variant
-from gtscale.registry.layers import LAYERS
 from gtscale.runtime.watchdog import heartbeats
 from tests.agp.conftest import cluster_with, small_workload
 
@@ -72,7 +71,7 @@ def covering(conv, together):
 
 
 @pytest.mark.parametrize("together", [1, pytest.param(2, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("conv", LAYERS)
+@pytest.mark.parametrize("conv", shipped.SHIPPED_LAYERS)
 def test_the_shipped_traces_are_current(conv, together):
     assert all(shipped.shipped_trace(*case) for case in shipped.cases(conv)), RENEW
     for case in covering(conv, together):
@@ -123,7 +122,7 @@ def test_only_a_layer_that_can_send_its_inputs_is_told_to():
         candidates = Planner(small_workload(f"model.conv={conv}"), cluster_with(1e5)).candidates(2)
         return any(found.plan.parallel.send_inputs for found in candidates)
 
-    assert [conv for conv in LAYERS if sends_inputs(conv)] == ["transformer"]
+    assert [conv for conv in shipped.SHIPPED_LAYERS if sends_inputs(conv)] == ["transformer"]
 
 
 def test_a_users_class_is_planned_as_it_is(agp, models):

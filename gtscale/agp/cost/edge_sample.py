@@ -21,7 +21,7 @@ _WINDOWS, _WINDOW_EDGES = 4, 2**17
 class EdgeSample(NamedTuple):
     """All the edges out of a share of the nodes. A halo counts sources, so this scales to it without bias."""
 
-    nodes: NDArray[np.int64]
+    nodes: NDArray[np.int64]  # Under hgt, a node is here once for each of its copies.
     sources: NDArray[np.int64]  # positions in `nodes`
     targets: NDArray[np.integer]
     share: float
@@ -45,10 +45,10 @@ class EdgeSample(NamedTuple):
         needed[self.sources[crossing], readers[crossing]] = True
         source, reader = np.divmod(np.flatnonzero(needed), groups)
         pairs = np.bincount(reader * groups + owners[source], minlength=groups**2)
-        return remote, np.minimum(pairs.reshape(groups, groups) / self.share, rows)
+        return remote, pairs.reshape(groups, groups) / self.share
 
 
-def sample_edges(dataset: Dataset) -> EdgeSample:
+def sample_edges(dataset: Dataset, by_relation: bool = False) -> EdgeSample:
     """Sample about `SAMPLE_EDGES` edges, or take all if there are fewer. A directed graph is read once in full."""
     share = min(1.0, SAMPLE_EDGES / max(1, dataset.num_edges))
 
@@ -56,15 +56,27 @@ def sample_edges(dataset: Dataset) -> EdgeSample:
         hashed = ids.view(np.uint32) * np.uint32(0x9E3779B1)
         return np.flatnonzero(hashed <= np.uint32(share * (2**32 - 1)))
 
-    if dataset.report.undirected:  # A node's row lists its outgoing edges too.
+    types = dataset.types if by_relation else None
+    if dataset.report.undirected and types is None:  # A node's row lists its outgoing edges too.
         nodes = chosen(np.arange(dataset.num_nodes, dtype=np.int32))
         degrees = dataset.offsets[nodes + 1] - dataset.offsets[nodes]
         return EdgeSample(nodes, np.repeat(np.arange(len(nodes)), degrees), sources_of(dataset, nodes), share)
     starts = range(0, dataset.num_edges + 1, _CHUNK)
     entries = np.concatenate([start + chosen(dataset.sources[start : start + _CHUNK]) for start in starts])
-    nodes, sources = np.unique(dataset.sources[entries], return_inverse=True)
+    relations = 0 if types is None else types.edge_relations[entries].astype(np.int64)
+    keys, sources = np.unique(relations << 32 | dataset.sources[entries].astype(np.int64), return_inverse=True)
     targets = np.searchsorted(dataset.offsets, entries, side="right") - 1
-    return EdgeSample(nodes.astype(np.int64), sources, targets, share)
+    return EdgeSample(keys & 0xFFFFFFFF, sources, targets, share)
+
+
+def count_copies(dataset: Dataset) -> NDArray[np.int16]:
+    """Return for each node the number of relations in which it is a source. It reads all edges."""
+    types = dataset.types
+    used = np.zeros((1 if types is None else len(types.relations), dataset.num_nodes), bool)
+    for start in range(0, dataset.num_edges, _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        used[0 if types is None else types.edge_relations[chunk], dataset.sources[chunk]] = True
+    return used.sum(0, dtype=np.int16)
 
 
 def reuse(dataset: Dataset, order: NDArray[np.int32] | None) -> Floats:

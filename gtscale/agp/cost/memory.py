@@ -7,10 +7,11 @@ import numpy as np
 
 from gtscale.agp.cluster.schema import Hardware
 from gtscale.agp.cost.edge_sample import Floats
+from gtscale.agp.cost.links import LinkCosts
 from gtscale.agp.cost.replay import REMOTE_SYMBOLS, Replay
 from gtscale.agp.cost.shard_sizes import ShardSizes
 from gtscale.agp.plan import Plan
-from gtscale.agp.trace.lookup import count_parameters
+from gtscale.agp.trace.lookup import count_parameters, metapath_widths
 from gtscale.agp.trace.schema import Sizes
 from gtscale.agp.workload import Workload
 
@@ -35,10 +36,12 @@ def peak_memory(workload: Workload, plan: Plan, shards: ShardSizes, device: str)
     """Return the fullest rank's bytes at its peak, by what holds them."""
     replay = Replay(workload, plan, shards, device)
     activations, remote_rows = _tensors(replay)
+    links = LinkCosts(workload, plan.ranks)
+    activations = np.maximum(activations + links.peak_bytes, max(links.evaluation_bytes, _aggregating(replay)))
     parts = {
         "activations": activations,
         "remote rows": remote_rows,
-        "graph": _graph(replay),
+        "graph": _graph(replay) + links.kept_bytes(shards.of_ranks(shards.local + shards.remote)),
         "features": _features(replay),
         "weights": np.full(plan.ranks, TRAINED_WEIGHT_BYTES * count_parameters(workload) + replay.trace.frozen),
         "runtime": RUNTIME_BYTES[device] + KEPT_BUFFERS[device] * (activations + remote_rows),
@@ -72,6 +75,14 @@ def _tensors(replay: Replay) -> tuple[Floats, Floats]:
     return own, whole - own
 
 
+def _aggregating(replay: Replay) -> float:
+    """Return the peak of averaging along the metapaths: the widest input, its mean, and the rows of other ranks."""
+    if not replay.workload.precomputes:
+        return 0
+    rows = 2 * replay.shards.nodes + replay.symbols["fetched"]
+    return 4 * max(metapath_widths(replay.workload)) * rows.max()
+
+
 def _graph(replay: Replay) -> Floats:
     """Return the bytes of each rank's adjacency and edge features, and of all that is derived from them and kept."""
     size, symbols = Sizes(replay.symbols), replay.symbols
@@ -84,6 +95,8 @@ def _features(replay: Replay) -> Floats:
     """Return the bytes of each rank's node features, labels and masks."""
     workload, cache_gb, nodes = replay.workload, replay.plan.parallel.feature_cache_gb, replay.shards.nodes
     labels = nodes * (16 + 4 * (1 if workload.dataset is None else len(workload.dataset.targets)))
+    if workload.precomputes:
+        return labels + 4 * sum(metapath_widths(workload)) * replay.symbols["labelled"]
     dense = 4.0 * workload.size.features * nodes
     if workload.feature_entries is not None:  # A user's class is given a dense copy.
         return labels + 20 * workload.feature_entries * nodes + (0 if workload.built_in else dense)

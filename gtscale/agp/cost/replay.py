@@ -48,24 +48,27 @@ class Replay:
             "fetched": self._fetched(),
             "requested": np.zeros_like(shards.rows) if plan.all_gathers else shards.halo.sum(0),
             # Gloo sends point to point, so each other rank's part arrives whole.
-            "returned": shards.rows * (plan.ranks - 1 if self.device == "cpu" else 1),
+            "group_copies": shards.source_rows,
+            "returned": shards.source_rows * (plan.ranks - 1 if self.device == "cpu" else 1),
         }
         symbols: dict[str, Any] = {name: shards.of_ranks(counts) for name, counts in of_groups.items()}
         symbols |= workload.model_symbols(plan.head_groups)
         row_bytes = symbols["own_heads"] * symbols["dim"] * workload.element_bytes
-        reads_every_row = workload.built_in and not self.prunes
+        reads_every_row = workload.built_in and not (self.prunes or workload.reads_types)
         return symbols | {
             "nodes": shards.nodes,
             "loss_nodes": shards.nodes if reads_every_row else shards.loss_nodes,
+            "copies": shards.nodes if shards.copies is None else shards.copies,
+            "labelled": shards.nodes * shards.labelled_share,
             "own": shards.nodes / np.maximum(symbols["rows"], 1),
             "pruned": self.prunes,
-            "directed": not workload.undirected or plan.node_groups > 1,
+            "directed": not workload.undirected or plan.node_groups > 1 or workload.reads_types,
             "packs": self.device == "cuda" and row_bytes < _LINE_BYTES,
         }
 
     def _fetched(self) -> Floats:
         """Return the rows in each node group's receive buffer. NCCL gathers equal shapes, its own rows among them."""
-        rows = self.shards.rows
+        rows = self.shards.source_rows
         if not self.plan.all_gathers:
             return self.shards.halo.sum(1)
         return rows.sum() - rows if self.device == "cpu" else np.full(len(rows), len(rows) * rows.max())

@@ -38,6 +38,13 @@ class ShardSizes:
     reuse: Floats  # see `edge_sample.reuse`
     reordered: bool  # whether the nodes leave the order of their ids
     provenance: Provenance
+    copies: Floats | None = None  # each rank's source copies under hgt, which `halo` then counts in place of rows
+    labelled_share: float = 1.0  # of each rank's nodes, that sehgnn computes
+
+    @property
+    def source_rows(self) -> Floats:
+        """The rows of each node group that others may read."""
+        return self.rows if self.copies is None else self.copies.reshape(len(self.rows), -1).sum(1)
 
     @property
     def head_groups(self) -> int:
@@ -66,8 +73,8 @@ class ShardCounter:
     def shards(self, plan: Plan) -> ShardSizes:
         key = plan.parallel.partition, plan.parallel.assignment, plan.ranks, plan.head_groups
         if key not in self._found:
-            is_on_disk = self._workload.dataset is not None
-            self._found[key] = self._count(plan) if is_on_disk else random_shards(self._workload, plan)
+            is_even = self._workload.dataset is None or self._workload.precomputes
+            self._found[key] = random_shards(self._workload, plan) if is_even else self._count(plan)
         return self._found[key]
 
     @property
@@ -87,7 +94,11 @@ class ShardCounter:
 
     @cached_property
     def _sample(self) -> edge_sample.EdgeSample:
-        return edge_sample.sample_edges(self._dataset)
+        return edge_sample.sample_edges(self._dataset, by_relation=self._workload.reads_types)
+
+    @cached_property
+    def _copies(self) -> NDArray[np.int16]:
+        return edge_sample.count_copies(self._dataset)
 
     @cached_property
     def _reuse_by_id(self) -> Floats:
@@ -103,16 +114,19 @@ class ShardCounter:
             return np.array([part.sum() for part in parts], float)
 
         nodes, rows, degrees = np.array(partition.counts, float), np.diff(group_bounds), np.diff(dataset.offsets)
-        loss_nodes = sums(dataset.train, partition.bounds)
+        in_loss = self._workload.loss_nodes
+        loss_nodes = sums(in_loss, partition.bounds)
+        copies = sums(self._copies, partition.bounds) if self._workload.reads_types else None
         edges = sums(degrees, group_bounds)
-        for_loss = sums(degrees * dataset.train, group_bounds) / np.maximum(edges, 1)
+        for_loss = sums(degrees * in_loss, group_bounds) / np.maximum(edges, 1)
         remote, halo, provenance = np.zeros(1), np.zeros((1, 1)), Provenance.MEASURED
         if plan.node_groups > 1:
             remote, halo = self._sample.crossings(rows, order, edges)
+            halo = np.minimum(halo, rows if copies is None else copies.reshape(len(rows), -1).sum(1))
             provenance = Provenance.MEASURED if self._sample.share == 1 else Provenance.INTERPOLATED
         reuse = self._reuse_by_id if order is None else edge_sample.reuse(dataset, order)
         counts = nodes, loss_nodes, rows.astype(float), edges - remote, remote, for_loss, halo
-        return ShardSizes(*counts, reuse, order is not None, provenance)
+        return ShardSizes(*counts, reuse, order is not None, provenance, copies)
 
 
 def random_shards(workload: Workload, plan: Plan) -> ShardSizes:
@@ -123,4 +137,6 @@ def random_shards(workload: Workload, plan: Plan) -> ShardSizes:
     nodes, local = np.full(plan.ranks, total / plan.ranks), edges / groups
     loss_nodes, for_loss = nodes * workload.train_share, np.full(groups, workload.train_share)
     counts = nodes, loss_nodes, rows, local, edges - local, for_loss, halo
-    return ShardSizes(*counts, edge_sample.UNIFORM, False, Provenance.ESTIMATED)
+    is_exact = workload.precomputes and workload.dataset is not None  # Each type is then divided evenly.
+    provenance = Provenance.MEASURED if is_exact else Provenance.ESTIMATED
+    return ShardSizes(*counts, edge_sample.UNIFORM, False, provenance, labelled_share=workload.labelled_share)

@@ -9,6 +9,7 @@ import numpy as np
 from gtscale.agp.cluster.network import Network, Transfer
 from gtscale.agp.cluster.schema import Cluster
 from gtscale.agp.cost.edge_sample import Floats
+from gtscale.agp.cost.links import LinkCosts
 from gtscale.agp.cost.replay import Replay
 from gtscale.agp.cost.shard_sizes import ShardSizes
 from gtscale.agp.cost.work import Rates, Scale, Work, provenance_of
@@ -65,6 +66,8 @@ class _Step:
                     self.wait(step.place)
                 else:
                     self.compute(step)
+        if self.replay.workload.is_link:
+            self.score_links(LinkCosts(self.replay.workload, self.plan.ranks))
         if self.plan.ranks > 1:
             gradients = str(4 * count_parameters(self.replay.workload))
             self.start(self.message(Start("all_reduce", gradients, gradients)))
@@ -82,6 +85,15 @@ class _Step:
             self.bytes_sent,
             self.exchanges,
         )
+
+    def score_links(self, links: LinkCosts) -> None:
+        """Fetch the ends of the step's links, decode them, and return their gradients."""
+        self.compute(self.work.of(links.calls()))
+        if (ranks := self.plan.ranks) > 1:
+            transfer = self.network.collective("all_to_all", ranks, links.fetched_bytes)
+            for _ in range(2):
+                self.start(_Message(transfer, ranks, (ranks - 1) * links.fetched_bytes))
+                self.wait(-1)
 
     def priced(self, segment: Segment) -> Iterator[Floats | _Message | Wait]:
         """Yield the segment's transfers and waits, and the price of each run of calls between them."""
@@ -113,8 +125,8 @@ class _Step:
             )
             return _Message(transfer, plan.ranks, plan.head_groups * shards.halo.sum() * row_bytes)
         kind = "all_to_all" if start.kind == "halo" else start.kind  # Under gp-ag, 16-bit gradients return that way.
-        transfer = network.collective(kind, plan.ranks, plan.ranks * shards.rows.max() * row_bytes)
-        return _Message(transfer, plan.ranks, (plan.ranks - 1) * shards.rows.sum() * row_bytes)
+        transfer = network.collective(kind, plan.ranks, plan.ranks * shards.source_rows.max() * row_bytes)
+        return _Message(transfer, plan.ranks, (plan.ranks - 1) * shards.source_rows.sum() * row_bytes)
 
     def compute(self, price: Floats) -> None:
         self.done += price

@@ -42,10 +42,10 @@ def sample_shard(workload: Workload, plan: Plan, shards: ShardSizes, share: floa
     is_split, outside = plan.node_groups > 1, shards.rows.sum() - shards.rows[group]
     rows = min(max(round(share * shards.rows[group]), 2 * groups), int(np.ceil(shards.rows[group])))
     others = max(round(share * outside), groups) if is_split else 0
-    if workload.dataset is None:
+    if workload.dataset is None or workload.precomputes:
         degrees, sources, in_loss = _random_rows(workload, rows, others)
     else:
-        degrees, sources, in_loss = _real_rows(workload.dataset, plan, group, rows, others)
+        degrees, sources, in_loss = _real_rows(workload, workload.dataset, plan, group, rows, others)
     in_loss[0] = True
 
     is_remote, edges = sources >= rows, len(sources)
@@ -66,6 +66,8 @@ def sample_shard(workload: Workload, plan: Plan, shards: ShardSizes, share: floa
         remote=np.array([is_remote.sum(), 0.0])[:count],
         for_loss=np.full(count, degrees[in_loss].sum() / max(edges, 1)),
         halo=np.array([[0.0, fetched], [requested, 0]])[:count, :count],
+        copies=np.diff(np.searchsorted(np.unique(sources), bounds)).astype(float) if workload.reads_types else None,
+        labelled_share=1.0,
     )
     return ShardSample(sample, Plan(count * groups, plan.parallel), sizes)
 
@@ -77,7 +79,7 @@ def _random_rows(workload: Workload, rows: int, others: int) -> _Rows:
     return _Rows(degrees, sources, random.random(rows) < workload.train_share)
 
 
-def _real_rows(dataset: Dataset, plan: Plan, group: int, rows: int, others: int) -> _Rows:
+def _real_rows(workload: Workload, dataset: Dataset, plan: Plan, group: int, rows: int, others: int) -> _Rows:
     partition = load_partition(dataset, plan.partitioning, plan.ranks, plan.head_groups)
     start, stop = partition.bounds[:: plan.head_groups][group : group + 2]
     first = (start + stop - rows) // 2
@@ -87,4 +89,4 @@ def _real_rows(dataset: Dataset, plan: Plan, group: int, rows: int, others: int)
         sources = partition.positions()[sources]
     outside = rows + (sources - stop) % dataset.num_nodes % max(others, 1)
     folded = np.where((sources >= start) & (sources < stop), (sources - first) % rows, outside)
-    return _Rows(dataset.offsets[nodes + 1] - dataset.offsets[nodes], folded, dataset.train[nodes])
+    return _Rows(dataset.offsets[nodes + 1] - dataset.offsets[nodes], folded, workload.loss_nodes[nodes])

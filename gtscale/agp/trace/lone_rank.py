@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gtscale.agp.trace.schema import TransferKind, Variant
+from gtscale.agp.trace.typed_stand_in import (
+    LoneFlatShard,
+    made_up_metapaths,
+    metapath_widths,
+    stand_in_graph,
+    stand_in_types,
+)
 from gtscale.agp.workload import Workload
 from gtscale.kernels.backend import sum_type
 from gtscale.kernels.precision import products_in
@@ -21,12 +29,14 @@ from gtscale.models.graph_model import GraphModel
 from gtscale.models.inputs import Inputs, SparseFeatures
 from gtscale.models.instantiate import ModelSizes
 from gtscale.models.label_input import made_up_labels
+from gtscale.models.metapaths import MetapathFeatures
 from gtscale.nn.dropout import make_key, set_step
 from gtscale.parallel.cut import HostGraph
 from gtscale.parallel.exchange.halo import Halo
 from gtscale.parallel.shard import Shard
 from gtscale.parallel.split_block import SplitBlock
 from gtscale.parallel.strategies import Layout, make_shard
+from gtscale.parallel.typed.flat_shard import make_flat_shard
 from gtscale.partition import grid
 from gtscale.partition.partition import Partition
 from gtscale.pyg.user_model import make_model
@@ -96,6 +106,7 @@ class Sample:
     bounds: list[int]  # of each rank's nodes
     in_loss: NDArray[np.bool_]  # for the nodes of the first node group
     requested: int  # how many of its rows the other node groups read, summed over them
+    labelled: int | None = None  # how many of the first nodes have the labelled type, if not all
 
 
 def outputs_of(workload: Workload) -> int:
@@ -103,7 +114,7 @@ def outputs_of(workload: Workload) -> int:
     dataset, task = workload.dataset, workload.config.data.task
     if dataset is None:
         return workload.size.outputs
-    return TASKS[dataset.task if task == "auto" else task].load().head_width(dataset)
+    return TASKS[dataset.task if task == "auto" else task].load().output_width(workload.config, dataset)
 
 
 def model_of(workload: Workload, variant: Variant) -> nn.Module:
@@ -111,7 +122,8 @@ def model_of(workload: Workload, variant: Variant) -> nn.Module:
     config, size, outputs = workload.config, workload.size, outputs_of(workload)
     task = "multiclass" if workload.dataset is None else workload.dataset.task
     parallel = config.parallel.model_copy(update={"recompute": variant.recompute})
-    sizes = ModelSizes(size.features, outputs, workload.edge_features or None, task, nodes=size.nodes)
+    edge_dim, types = workload.edge_features or None, stand_in_types(workload)
+    sizes = ModelSizes(size.features, outputs, edge_dim, task, nodes=size.nodes, types=types)
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(action="ignore"):  # The run will give them.
         return make_model(config.model_copy(update={"parallel": parallel}), sizes)
 
@@ -136,15 +148,18 @@ class LoneRank:
         device: torch.device,
         timed: bool = False,
     ) -> None:
-        self._train = workload.config.train
-        self.part = _shard(variant, sample, peers, device)
+        self._train, self._hidden_share = workload.config.train, workload.hidden_edge_share
+        self.part = _shard(workload, variant, sample, peers, device)
         generator = torch.Generator(device).manual_seed(0)
 
         def random(*shape: int) -> Tensor:
             return torch.rand(shape, generator=generator, device=device).sub_(0.5)
 
-        self._features: Inputs
-        if timed and workload.dataset is not None and workload.feature_entries is not None:
+        self._features: Inputs | MetapathFeatures
+        if workload.precomputes:
+            widths = metapath_widths(workload, outputs_of(workload))
+            self._features = made_up_metapaths(widths, sample.labelled or self.part.num_nodes, random)
+        elif timed and workload.dataset is not None and workload.feature_entries is not None:
             nodes = np.arange(self.part.num_nodes) % workload.size.nodes
             self._features = SparseFeatures.from_scipy(workload.dataset.features[nodes], device)
         else:
@@ -163,7 +178,7 @@ class LoneRank:
 
     def backward(self, model: nn.Module) -> None:
         """Compute the loss of a classification and its gradients, as the trainer does."""
-        rate = self._train.edge_dropout
+        rate = self._hidden_share
         part = self.part.dropping_edges(rate, self._edge_key) if rate else self.part
         with products_in(self._train.precision, part.device):
             outputs = self._outputs(model, part, self._rows)
@@ -185,17 +200,28 @@ class LoneRank:
         return outputs if rows is None else outputs.index_select(0, rows)
 
 
-def _shard(variant: Variant, sample: Sample, peers: AbsentPeers, device: torch.device) -> Shard:
+def _shard(workload: Workload, variant: Variant, sample: Sample, peers: AbsentPeers, device: torch.device) -> Shard:
     strategy = "gp-ag" if variant.exchange == "all_gather" else "gp-2d"
     wire = torch.bfloat16 if variant.wire == "bf16" else None
     layout = Layout(strategy, variant.head_groups, variant.send_inputs, wire)
-    part = make_shard(sample.graph, Partition(sample.bounds), layout, peers, device)
+    with_readers, partition = partial(_with_readers, sample.requested, variant.head_groups), Partition(sample.bounds)
+    part: Shard
+    if types := stand_in_types(workload) if not workload.precomputes else None:
+        flat = make_flat_shard(stand_in_graph(sample.graph, types), partition, layout, peers, device)
+        part = LoneFlatShard.of(flat, with_readers)
+    else:
+        part = with_readers(make_shard(sample.graph, partition, layout, peers, device))
+    return replace(part, loss_rows=torch.from_numpy(sample.in_loss).to(device))
+
+
+def _with_readers(requested: int, head_groups: int, part: Shard) -> Shard:
+    """Return the shard as if the other node groups had asked it for so many rows."""
     block = part.block
-    if isinstance(block, SplitBlock) and isinstance(block.exchange, Halo):  # No peer has said which rows it reads.
-        rows, send = block.local.num_rows, [0] * peers.size
-        readers = slice(variant.head_groups, None, variant.head_groups)
-        each = min(rows, sample.requested // len(send[readers]))
-        send[readers] = [each] * len(send[readers])
-        requested = (torch.arange(each, device=device) * rows // max(each, 1)).int().repeat(len(send[readers]))
-        block = replace(block, exchange=replace(block.exchange, requested=requested, send=send))
-    return replace(part, block=block, loss_rows=torch.from_numpy(sample.in_loss).to(device))
+    if not (isinstance(block, SplitBlock) and isinstance(block.exchange, Halo)):
+        return part
+    rows, send = block.local.num_columns, [0] * part.collectives.size
+    readers = slice(head_groups, None, head_groups)
+    each = min(rows, requested // len(send[readers]))
+    send[readers] = [each] * len(send[readers])
+    places = (torch.arange(each, device=part.device) * rows // max(each, 1)).int().repeat(len(send[readers]))
+    return replace(part, block=replace(block, exchange=replace(block.exchange, requested=places, send=send)))

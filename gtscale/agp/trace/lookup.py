@@ -57,8 +57,20 @@ def count_parameters(workload: Workload) -> int:
 
 
 def _untraced_weights(workload: Workload) -> int:
-    """Return the weights of the built-in model's node embedding that its trace leaves out."""
-    return (workload.size.nodes - TRACED_TABLE_ROWS) * workload.config.model.node_embedding if workload.built_in else 0
+    """Return the weights that a trace leaves out: of a link decoder, a node embedding and sparse features."""
+    weights, model = workload.decoder_weights, workload.config.model
+    if workload.built_in:
+        weights += (workload.size.nodes - TRACED_TABLE_ROWS) * model.node_embedding
+        if workload.feature_entries is not None and shipped_trace(workload, _ONE_RANK) is None:
+            weights += (workload.size.features - 1) * model.hidden
+    return weights
+
+
+def metapath_widths(workload: Workload) -> list[int]:
+    """Return the width of each input of a model that `precomputes` them."""
+    from gtscale.agp.trace import lone_rank, typed_stand_in
+
+    return typed_stand_in.metapath_widths(workload, lone_rank.outputs_of(workload))
 
 
 def graph_layers(workload: Workload) -> list[tuple[int, int]]:

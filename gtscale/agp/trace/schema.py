@@ -7,6 +7,8 @@ rows, own             the nodes of its node group, and the share of them that ar
 local, remote         the group's edges from inside it and from outside
 kept                  the share of those edges that enter the nodes of the loss
 fetched, requested    the rows that it receives from other node groups, and those that it copies out for them
+copies, group_copies  under hgt, the source copies of the rank and of its node group, which it sends in place of rows
+labelled              under sehgnn, the rank's nodes of the labelled type
 returned              the rows that it receives in a reduce-scatter
 pruned, directed      1 if the last layer has a graph of its own, and if the graph needs a transpose; otherwise 0
 packs                 1 if the kernel packs its operands before a backward pass; otherwise 0

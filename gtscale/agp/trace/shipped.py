@@ -20,6 +20,7 @@ from gtscale.registry.layers import LAYERS
 
 FORMAT_VERSION = 1
 FOLDER = Path(__file__).with_name("builtin")
+SHIPPED_LAYERS = [name for name, layer in LAYERS.items() if not layer.typed]  # A typed one's calls follow its graph.
 _EVENTS = {kind.__name__: kind for kind in get_args(Event)}
 
 

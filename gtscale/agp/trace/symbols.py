@@ -13,6 +13,7 @@ from itertools import product
 from gtscale.agp.trace.schema import Size, terms_of
 
 SHARD_COUNTS = frozenset({"nodes", "loss_nodes", "rows", "local", "remote", "fetched", "requested", "returned"})
+SHARD_COUNTS |= {"copies", "group_copies", "labelled"}
 Values = Mapping[str, int | Fraction]
 
 
@@ -94,4 +95,5 @@ def _candidates() -> list[Polynomial]:
     heads = sizes("1", "1*heads", "1*own_heads", "1*heads + -1*own_heads")
     widths = sizes("1", "1*dim", "1*dim + 1", "1*features", "1*outputs", "1*edge_features")
     sources = sizes("1*rows + 1*fetched")  # of a layer that runs in chunks
-    return [a * b * c for a, b, c in product([*nodes, *sizes("1*returned")], heads, widths)] + edges + sources
+    typed = sizes("1*copies", "1*group_copies", "1*group_copies + -1*copies", "1*labelled")
+    return [a * b * c for a, b, c in product([*nodes, *sizes("1*returned")], heads, widths)] + edges + sources + typed

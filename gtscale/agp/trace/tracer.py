@@ -50,6 +50,8 @@ class _Probe(NamedTuple):
     fetched: int
     requested: int
     returned: int
+    sources: int  # the nodes that have a copy under hgt, or the labelled type under sehgnn; an even number
+    other_sources: int  # those in the rest of the node group; likewise
     heads: int
     dim: int
     features: int
@@ -58,8 +60,8 @@ class _Probe(NamedTuple):
 
 
 _PROBES = (
-    _Probe(2, 28, 82, 3, 4, 47, 19, 89, heads=5, dim=2, features=3, outputs=5, edge_features=2),
-    _Probe(3, 54, 183, 5, 5, 53, 31, 197, heads=17, dim=10, features=29, outputs=47, edge_features=37),
+    _Probe(2, 28, 82, 3, 4, 47, 19, 89, 22, 26, heads=5, dim=2, features=3, outputs=5, edge_features=2),
+    _Probe(3, 54, 183, 5, 5, 53, 31, 197, 38, 86, heads=17, dim=10, features=29, outputs=47, edge_features=37),
 )
 
 
@@ -74,6 +76,8 @@ def trace_model(workload: Workload, variant: Variant) -> Trace:
     recordings = []
     if workload.built_in:  # Its node embedding may be too large to build here.
         workload = replace(workload, size=replace(workload.size, nodes=TRACED_TABLE_ROWS))
+    if workload.built_in and workload.feature_entries is not None:  # Sparse features are priced outside the trace.
+        workload = replace(workload, size=replace(workload.size, features=1))
     try:
         for probe in _PROBES:
             model = model_of(workload, variant)
@@ -113,7 +117,7 @@ def trace_built_in(workload: Workload, variant: Variant) -> Trace:
 def _record(
     workload: Workload, variant: Variant, model: nn.Module, probe: _Probe, for_any_size: bool = False
 ) -> _Recording:
-    sample, values = _sample(probe, variant)
+    sample, values = _sample(probe, variant, workload)
     recorder = Recorder()
     peers = RecordedPeers(recorder, len(sample.bounds) - 1, probe.returned)
     rank = LoneRank(workload, variant, sample, peers, torch.device("cpu"))
@@ -158,7 +162,7 @@ class _SegmentedBlocks(nn.ModuleList):
             self._recorder.next_segment()
 
 
-def _sample(probe: _Probe, variant: Variant) -> tuple[Sample, dict[str, int | Fraction]]:
+def _sample(probe: _Probe, variant: Variant, workload: Workload) -> tuple[Sample, dict[str, int | Fraction]]:
     """Return a regular graph, so that any share of its rows has that share of its edges, and the symbols' values."""
     groups, is_split = variant.head_groups, variant.exchange != "none"
     nodes, rows = probe.nodes, probe.rows if groups > 1 else probe.nodes
@@ -168,6 +172,9 @@ def _sample(probe: _Probe, variant: Variant) -> tuple[Sample, dict[str, int | Fr
         bounds += list(rows + even_bounds(fetched, groups)[1:])
     row = np.arange(rows)[:, None]
     local = (row + 1 + np.arange(probe.local_degree)) % rows
+    if workload.reads_types and not workload.precomputes:  # Only some of the nodes are sources.
+        used = np.append(np.arange(probe.sources), nodes + np.arange(probe.other_sources if groups > 1 else 0))
+        local = used[local % len(used)]
     remote = rows + (row * remote_degree + np.arange(remote_degree)) % max(fetched, 1)
     sources = np.hstack([local, remote]).astype(np.int32)
     offsets = np.minimum(np.arange(rows + fetched + 1), rows) * sources.shape[1]
@@ -184,7 +191,13 @@ def _sample(probe: _Probe, variant: Variant) -> tuple[Sample, dict[str, int | Fr
         "requested": probe.requested,
         "returned": probe.returned,
     }
-    return Sample(HostGraph(offsets, sources.ravel()), list(map(int, bounds)), in_loss, probe.requested), values
+    sample = Sample(HostGraph(offsets, sources.ravel()), list(map(int, bounds)), in_loss, probe.requested)
+    if workload.precomputes:
+        first_nodes = np.arange(rows) < nodes // probe.loss_every
+        return replace(sample, in_loss=first_nodes, labelled=probe.sources), values | {"labelled": probe.sources}
+    if workload.reads_types:
+        values |= {"copies": probe.sources, "group_copies": len(np.unique(local))}
+    return sample, values
 
 
 class _Amounts:
