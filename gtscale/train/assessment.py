@@ -36,8 +36,9 @@ def assess(trainer: Trainer, best: Best) -> Assessment:
     diagnostics = None
     for split, chosen in (("val", best.val), ("test", best.test)):
         card = cards.get(split)
-        scores[split] = {name: card and card.measure(name) for name in task.standard_metrics} | {task.metric: chosen}
-        baseline[split] = {name: card and card.measure_baseline(name) for name in task.standard_metrics}
+        names = task.standard_metrics
+        scores[split] = {name: card.measure(name) if card else None for name in names} | {task.metric: chosen}
+        baseline[split] = {name: card.measure_baseline(name) if card else None for name in names}
         if card is not None:
             diagnostics = card.diagnostics(split)
             noun = "links" if diagnostics.ranking else "nodes"

@@ -34,7 +34,7 @@ def stand_in_types(workload: Workload) -> TypeSizes | None:
         return types
     names = types["node_types"]
     ends = [names[0] if place < 2 else names[-1] for place in range(len(types["relations"]))]
-    return types | {"relations": [[end, str(place), end] for place, end in enumerate(ends)]}  # type: ignore[return-value]
+    return types | {"relations": [[end, str(place), end] for place, end in enumerate(ends)]}
 
 
 def stand_in_graph(edges: HostGraph, types: TypeSizes) -> TypedGraph:
