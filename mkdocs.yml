@@ -15,13 +15,18 @@ nav:
   - How to:
       - Load your graph: data.md
       - Use categories, dates and text: columns.md
+      - Load a typed graph: typed-data.md
       - Train the built-in model: training.md
+      - Train on a typed graph: typed-models.md
+      - Predict links: links.md
       - Score a model: metrics.md
       - Train from Python: python.md
       - Use your own PyG model: models.md
       - Global attention: global-attention.md
       - Use any PyG layer: pyg-layers.md
       - Use the layers and operators: operators.md
+      - Connect two node sets: bipartite.md
+      - Train on many samples: samples.md
       - Compare settings: sweeps.md
       - Write predictions: predict.md
       - Train on several devices: strategies.md
