@@ -243,7 +243,7 @@ def _recipe(origin: Origin, config: DataConfig) -> str:
 
     options = config.model_dump(exclude=left_out_of_hash(config, keys_with(Config, Role.NOT_STORED), "data"))
     path = origin.path if origin.files else None
-    source = [origin.reader, path, origin.undirected, origin.label_kind, origin.featureless]
+    source: list[Any] = [origin.reader, path, origin.undirected, origin.label_kind, origin.featureless]
     if origin.transforms is not None:
         source.append(origin.transforms.model_dump_json())
     elif origin.draws_links:  # Unlike a split of the nodes, it changes the edges.

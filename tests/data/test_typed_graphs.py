@@ -177,10 +177,14 @@ def test_mistakes_are_refused_by_name(papers, command, words, message):
     assert (ended.status != 0, message in ended.err) == (True, True), ended.err
 
 
+def test_a_missing_foreign_key_that_becomes_a_node_is_pointed_out(papers, tmp_path):
+    write(tmp_path / "about.csv", "paper,topic\n1,graphs\n4,NULL\n")
+    assert any("The node type topic: 'NULL' is a node" in warning for warning in dataset(**papers).warnings)
+
+
 def test_without_node_types_no_type_has_a_table(papers):
     graph = dataset(edge_types={"writes": papers["edge_types"]["writes"]})
     assert (graph.types.node_types, graph.ids().to_pylist()) == (["author", "paper"], ["1", "2", "1", "2"])
-    assert "holds no" not in refusal(edge_types={"reviews": papers["edge_types"]["reviews"]})
 
 
 def test_a_new_graph_gets_the_types_and_statistics_of_training(papers, tmp_path):

@@ -40,13 +40,13 @@ def _split(folder: Path, nodes: int) -> LinkSplit:
             links, negatives = _ends(arrays)
         except (KeyError, ValueError, TypeError, IndexError, AttributeError):
             raise UserError(f"{path} does not hold the {name} links in OGB's layout. {AGAIN}") from None
-        split.pairs[part], split.where[part] = _pairs(*links, nodes, str(path)), str(path)
+        split.pairs[part], split.where[part] = _pairs(links, nodes, str(path)), str(path)
         if part == "train":
             # Only ogbl-collab dates its links. Its held-out ones are later papers, often of earlier co-authors.
             split.recurring = "year" in arrays
         elif negatives is not None:
             key = f"{part}_negatives"
-            split.pairs[key], split.where[key] = _pairs(*negatives, nodes, str(path)), str(path)
+            split.pairs[key], split.where[key] = _pairs(negatives, nodes, str(path)), str(path)
             split.per_link = negatives[0].ndim == 2
     return split
 
@@ -65,7 +65,7 @@ def _ends(arrays: dict[str, Array]) -> tuple[list[Array], list[Array] | None]:
     return links, [np.broadcast_to(links[0][:, None], others.shape), others]
 
 
-def _pairs(sources: Array, targets: Array, nodes: int, where: str) -> Iterator[Array]:
-    """Yield `[pairs, 2]` node numbers from two arrays of one shape, row by row."""
-    for rows in chunk_slices(len(sources), 2 * int(np.prod(sources.shape[1:]))):
-        yield np.stack([node_numbers(end[rows].ravel(), nodes, where) for end in (sources, targets)], axis=1)
+def _pairs(ends: list[Array], nodes: int, where: str) -> Iterator[Array]:
+    """Yield `[pairs, 2]` node numbers from the sources and the targets, which have one shape, row by row."""
+    for rows in chunk_slices(len(ends[0]), 2 * int(np.prod(ends[0].shape[1:]))):
+        yield np.stack([node_numbers(end[rows].ravel(), nodes, where) for end in ends], axis=1)

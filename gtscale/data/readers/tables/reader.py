@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from gtscale.config import DataConfig, EdgeTable, NodeTable
 from gtscale.data import limits
 from gtscale.data.graph_types import Relation
@@ -10,6 +13,7 @@ from gtscale.data.messages import quoted_list
 from gtscale.data.readers.tables import node_table
 from gtscale.data.readers.tables.edge_table import EdgeReader
 from gtscale.data.readers.tables.node_ids import IdColumn, KnownIds, doubts_about_ids, ids_in
+from gtscale.data.readers.tables.number_format import MISSING
 from gtscale.data.readers.tables.reading import Reading
 from gtscale.data.source import EdgeSet, NodeSet, Origin
 from gtscale.data.table_files import other_files
@@ -29,7 +33,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> Iterator[NodeSet 
     known: dict[str | None, KnownIds] = {}
     tables: dict[str | None, NodeTable | None] = {None: config.nodes}
     if config.edge_types is not None:
-        tables = dict((config.node_types or dict.fromkeys(id_columns)).items())
+        tables = dict(config.node_types.items()) if config.node_types else dict.fromkeys(id_columns)
     for node_type, spec in tables.items():
         key = "data.nodes" if node_type is None else f"data.node_types.{node_type}"
         if spec is None:
@@ -70,5 +74,7 @@ def _named_by_edges(columns: list[IdColumn], node_type: str | None, where: str, 
             f"Give it a table of ids as data.node_types.{node_type}.path, or remove it."
         )
     limits.check_nodes(len(ids), where)
+    if node_type is not None and (marks := ids.filter(pc.is_in(pc.utf8_lower(ids), pa.array(MISSING))).to_pylist()):
+        reading.warn(f"{where}: {quoted_list(marks)} is a node. If it means 'none', remove those rows from the edges.")
     reading.warnings.extend(f"{where}: {doubt}" for doubt in doubts_about_ids(ids))
     return NodeSet(len(ids), ids=ids, warnings=reading.warnings, node_type=node_type, ids_from_edges=True)
