@@ -247,7 +247,8 @@ def aggregate(x: Tensor, part: Shard, weights: Tensor | None = None) -> Tensor:
     `x` may begin with an axis of samples. Head groups divide the channels between them.
     """
     if x.dim() == 3:
-        return aggregate(x.movedim(0, 1).flatten(1), part, weights).unflatten(1, x.shape[::2]).movedim(1, 0)
+        sums = aggregate(x.movedim(0, 1).flatten(1), part, weights)
+        return samples.joined([sums], len(x), x.shape[2])
     (x,) = _operands(part, None, x=x[..., None])
     if weights is not None:
         weights = weights[:, None]

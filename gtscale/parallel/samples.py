@@ -66,7 +66,7 @@ def calls(given: Operands, samples: int | None, part: Shard, drops: bool) -> Ite
 def joined(results: Sequence[Tensor], samples: int | None, heads: int) -> Tensor:
     """Turn the `[rows, folded heads, ...]` results of `calls` into `[samples, rows, heads, ...]`."""
     folded = results[0] if len(results) == 1 else torch.cat(list(results), 1)
-    return folded if samples is None else folded.unflatten(1, (samples, heads)).movedim(1, 0)
+    return folded if samples is None else folded.unflatten(1, (samples, heads)).movedim(1, 0).contiguous()
 
 
 def per_sample(x: Tensor, samples: int, dims: int) -> Tensor:
@@ -85,7 +85,7 @@ def as_channels(x: Tensor) -> Tensor:
 
 def from_channels(x: Tensor, samples: int, dim: int) -> Tensor:
     """Undo `as_channels`."""
-    return x.unflatten(2, (samples, dim)).movedim(2, 0)
+    return x.unflatten(2, (samples, dim)).movedim(2, 0).contiguous()
 
 
 def as_heads(x: Tensor, samples: int, dim: int) -> Tensor:

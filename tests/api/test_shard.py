@@ -50,6 +50,16 @@ def test_auto_keeps_a_given_partition_and_needs_no_plan_on_one_rank(capsys):
         gtscale.shard(graph, "gp-ag", config={})
 
 
+def test_auto_keeps_the_order_of_another_shard(capsys):
+    graph, job = gtscale.Graph.from_edge_index(torch.randint(40, (2, 200)), 40), {"parallel": {"cluster": "cpu.json"}}
+
+    def on_rank(group):
+        first = gtscale.shard(graph, group=group, partition="locality")
+        return torch.equal(gtscale.shard(graph, "auto", config=job, sources=first, targets=first).nodes, first.nodes)
+
+    assert all(run_ranks(2, on_rank)) and "planned" in capsys.readouterr().out
+
+
 def prepared():
     synthetic = {"nodes": 500, "degree": 6, "features": 8, "edge_features": 1}
     return data.load(DataConfig(name="synthetic", synthetic=synthetic, store="store"), check_features=False)

@@ -182,7 +182,7 @@ def test_chunks_read_the_right_sources_where_a_rank_has_fewer_of_them_than_targe
     run_ranks(3, rank_main)
 
 
-def test_a_second_graph_takes_over_the_owners_and_the_order(capsys):
+def test_a_second_graph_takes_over_the_owners_and_the_order():
     first, second = (gtscale.Graph.from_edge_index(random_edges(30, 30, 60, seed), 30) for seed in range(2))
     x = randn(30, 2, 3)
     between = gtscale.attention(x, x, x, first)

@@ -10,10 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gtscale
+from gtscale.kernels.dispatch import use_backend
 from gtscale.nn.batch_norm import BatchNorm
 from gtscale.nn.dropout import make_key
+from gtscale.parallel.exchange.base import Exchange
 from gtscale.parallel.shard import as_shard
 from tests.graphs import assert_near, randn, random_edges
+from tests.kernels.cuda.emulator import EmulatedBackend
 from tests.nn.cases import CASES, assert_same, results
 from tests.parallel.compare import STRATEGIES
 from tests.ranks import run_ranks
@@ -182,6 +185,15 @@ def test_each_sample_has_masks_of_its_own_which_the_native_kernels_draw_too():
         assert_near(out, layer.double()(x.double().expand(3, -1, -1), GRAPH, **options))
 
 
+def test_samples_on_the_emulated_cuda_backend():
+    torch.manual_seed(0)
+    layer, x = gtscale.nn.TransformerConv(4, 2, HEADS, dropout=0.3, edge_dim=2), randn(12, NODES, 4)
+    gtscale.set_step(layer, 0)
+    with use_backend(EmulatedBackend()):
+        found = results(layer, x, GRAPH, randn(EDGES, 2))
+    assert_same(found, results(copy.deepcopy(layer).double(), x, GRAPH, randn(EDGES, 2), dtype=torch.float64))
+
+
 def test_batch_norm_takes_its_statistics_over_samples_and_nodes():
     x = randn(3, NODES, 4)
     assert_near(BatchNorm(4)(x, GRAPH), nn.BatchNorm1d(4)(x.mT).mT)
@@ -201,6 +213,20 @@ def test_sync_parameters_reaches_every_sample_group():
         return weights[0].item(), list(range(5))[part.samples]
 
     assert run_ranks(4, rank_main) == [(1, [0, 2, 4])] * 2 + [(1, [1, 3])] * 2
+
+
+def test_all_samples_travel_in_one_exchange_and_inputs_take_half_the_bytes(monkeypatch):
+    conv, x, fetches, fetch = gtscale.nn.TransformerConv(6, 2, HEADS), randn(5, NODES, 6), [], Exchange.fetch
+    monkeypatch.setattr(Exchange, "fetch", lambda *given: fetches.append(1) or fetch(*given))
+
+    def sent(group, x, **options):
+        part = gtscale.shard(GRAPH, "gp-halo", group=group, **options)
+        conv(x[..., part.nodes, :].requires_grad_(), part).sum().backward()
+        return part.collectives.bytes_sent
+
+    for one, five, inputs in run_ranks(2, lambda g: (sent(g, x[0]), sent(g, x), sent(g, x, send_inputs=True))):
+        assert 5 * one == five == 2 * inputs > 0
+    assert len(fetches) == 2 * 3
 
 
 def test_no_tensor_grows_with_edges_times_samples():
