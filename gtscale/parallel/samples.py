@@ -1,17 +1,21 @@
-"""Folds a leading axis of samples into the heads or the channels, so that one pass over the edges serves them all.
+"""Folds a leading axis of samples into the heads or the channels, so that one pass over the edges serves many.
 
 Attention numbers head `h` of the batch's sample `s` as `s * heads + h`. That is the channel which its dropout hashes,
 so the masks do not depend on which samples share a call. Head groups divide the folded heads between them.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gtscale.parallel.block import Projection
 from gtscale.parallel.shard import Shard
+
+# Samples share a call until it has this many edges for each rank, counting each sample's. That repays the launches and
+# the messages. Wider rows would only leave the cache, and a bias that is repeated for each sample stays bounded.
+EDGES_IN_A_CALL = 2**20
 
 
 class Operands(NamedTuple):
@@ -37,30 +41,46 @@ def count_samples(**tensors: tuple[Tensor | None, int]) -> int | None:
 
 
 def calls(given: Operands, samples: int | None, part: Shard, drops: bool) -> Iterator[Operands]:
-    """Yield the operands of each kernel call, without an axis of samples. Most often one call serves all samples.
-
-    Each sample has its own if there is a bias, which folding would repeat for every sample. So it does under dropout
-    in a sample group, whose samples are not consecutive in the batch.
-    """
+    """Yield the operands of each kernel call, in which consecutive samples are folded into the heads."""
     if samples is None:
         yield given
         return
-    heads, first, stride = given.q.shape[-2], part.samples.start, part.samples.step
-    apart = samples > 0 and (given.bias is not None or (drops and stride > 1))
-    count, size = (samples, 1) if apart else (1, samples)
+    heads, size = given.q.shape[-2], max(1, min(samples, _samples_in_a_call(given, part, drops)))
+    count = len(range(0, max(1, samples), size))
 
-    def pieces(x: Tensor | None, dims: int) -> Sequence[Tensor]:
-        return [] if x is None else [each.movedim(0, 1) for each in per_sample(x, samples, dims).chunk(count)]
+    def split(x: Tensor, dims: int) -> list[Tensor]:
+        return [piece.movedim(0, 1) for piece in per_sample(x, samples, dims).split(size)]
 
-    nodes = [pieces(x, 3) for x in (given.q, given.k, given.v, given.edge_query)]
-    inputs = pieces(given.projection and given.projection.x, 2)
-    att = None if given.att is None else given.att.repeat(1, size, 1)
-    bias = given.bias if apart else None  # Without any samples it has nothing to act on.
-    biases = [bias] * count if bias is None or bias.dim() == 2 else bias.unbind()
-    for i, bias in enumerate(biases):
-        q, k, v, *edge_query = (x[i].flatten(1, 2) for x in nodes if x)
-        projection = given.projection and given.projection._replace(x=inputs[i])
-        yield Operands(q, k, v, next(iter(edge_query), None), att, bias, projection, (first + i * stride) * heads)
+    def folded(x: Tensor | None, dims: int) -> Sequence[Any]:
+        return [None] * count if x is None else [piece.flatten(1, 2) for piece in split(x, dims)]
+
+    def repeated(x: Tensor | None) -> Sequence[Tensor | None]:
+        """Repeat the heads of a tensor that all samples share, in one copy that serves all calls."""
+        if x is None:
+            return [None] * count
+        wide = x if size == 1 else torch.cat([x] * size, 1)
+        return [wide] * (count - 1) + [wide[:, : (samples - (count - 1) * size) * x.shape[1]]]
+
+    bias, projection = given.bias, given.projection
+    pieces = zip(
+        *(folded(x, 3) for x in (given.q, given.k, given.v, given.edge_query)),
+        repeated(given.att),
+        folded(bias, 2) if bias is not None and bias.dim() == 3 else repeated(bias),
+        [None] * count if projection is None else [projection._replace(x=x) for x in split(projection.x, 2)],
+        strict=True,
+    )
+    for call, operands in enumerate(pieces):
+        first_sample = part.samples.start + call * size * part.samples.step
+        yield Operands._make([*operands, first_sample * heads])
+
+
+def _samples_in_a_call(given: Operands, part: Shard, drops: bool) -> int:
+    """Return how many samples one kernel call takes at most. All ranks of a sample group find the same number."""
+    if drops and part.samples.step > 1:  # A group's samples are not consecutive, and a kernel's heads must be.
+        return 1
+    if given.bias is not None and part.heads is not None:  # The bias has the same heads in every sample.
+        return 1
+    return EDGES_IN_A_CALL * part.collectives.size // max(1, part.total_edges)
 
 
 def joined(results: Sequence[Tensor], samples: int | None, heads: int) -> Tensor:

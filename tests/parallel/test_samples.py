@@ -32,6 +32,12 @@ def doubles(*shape, seed=0):
     return randn(*shape, seed=seed, dtype=torch.float64)
 
 
+@pytest.fixture
+def two_samples_a_call(monkeypatch):
+    """Make a call take two samples of `GRAPH` on three or four ranks, and one on fewer."""
+    monkeypatch.setattr("gtscale.parallel.samples.EDGES_IN_A_CALL", EDGES * 7 // 10)
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_a_layer_gives_what_pygs_gives_sample_by_sample(case):
     ours, theirs = case.layers()
@@ -80,7 +86,7 @@ def operators(q, k, v, edge_values, of_edges, part):
 
 
 @pytest.mark.parametrize(("ranks", "strategy", "groups"), [*((4, name, 1) for name in STRATEGIES), (4, "gp-a2a", 2)])
-def test_operators_and_their_per_edge_parameters(ranks, strategy, groups, in_chunks):
+def test_operators_and_their_per_edge_parameters(ranks, strategy, groups, in_chunks, two_samples_a_call):
     def step(part, count, one_by_one=False):
         shapes = [(count, NODES, HEADS, 2), (NODES, HEADS, 2), (count, NODES, HEADS, 4), (EDGES, HEADS), (EDGES,)]
         weights = nn.ParameterList(doubles(*shape, seed=seed) for seed, shape in enumerate(shapes))
@@ -149,7 +155,7 @@ def train_step(model, count, part, encoder, decoder):
     ("ranks", "groups", "strategy", "count", "transport"),
     [
         (3, 1, "gp-ag", 3, "point to point"),
-        (4, 1, "gp-2d", 2, "collectives"),
+        (4, 1, "gp-2d", 3, "collectives"),
         (3, 3, "gp-halo", 4, "point to point"),
         (4, 2, "gp-halo", 3, "point to point"),
         (4, 2, "gp-a2a", 3, "collectives"),
@@ -158,7 +164,7 @@ def train_step(model, count, part, encoder, decoder):
     ],
     indirect=["transport"],
 )
-def test_a_grid_of_ranks_trains_as_one_rank_does_with_dropout_on(ranks, groups, strategy, count, transport):
+def test_a_grid_trains_as_one_rank_does_with_dropout_on(ranks, groups, strategy, count, transport, two_samples_a_call):
     torch.manual_seed(0)
     model = Model().double()
     expected = train_step(model, count, *map(as_shard, (GRAPH, TO_MESH, FROM_MESH)))
@@ -229,8 +235,9 @@ def test_all_samples_travel_in_one_exchange_and_inputs_take_half_the_bytes(monke
     assert len(fetches) == 2 * 3
 
 
-def test_no_tensor_grows_with_edges_times_samples():
-    edges, samples, largest = 20_000, 8, []
+def test_no_tensor_grows_with_edges_times_samples(monkeypatch):
+    edges, samples, largest = 20_000, 9, []
+    monkeypatch.setattr("gtscale.parallel.samples.EDGES_IN_A_CALL", 2 * edges)
 
     class Largest(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -244,7 +251,7 @@ def test_no_tensor_grows_with_edges_times_samples():
     with Largest():
         out = gtscale.attention(x, x, x, graph, bias=edge_values) + gtscale.spmm(edge_values, x, graph)
         conv(out.flatten(2), graph, edge_values).sum().backward()
-    assert max(largest) == edge_values.nbytes
+    assert max(largest) == 2 * edge_values.nbytes
 
 
 def test_wrong_shapes_are_named():
