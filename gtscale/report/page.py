@@ -46,7 +46,9 @@ def render(runs: Sequence[Run]) -> str:
 
 
 def _overview(groups: list[list[Run]]) -> list[Panel]:
-    titles = {"loss": "Training loss", "val": "Validation score", "test": "Test score"}
+    titles = {"loss": "Training loss"}
+    if len({run.summary.metric for runs in groups for run in runs if run.summary}) <= 1:  # Otherwise no axis suits all.
+        titles |= {"val": "Validation score", "test": "Test score"}
     return [
         Panel(title, chart([_curve(runs, field, place) for place, runs in enumerate(groups)]))
         for field, title in titles.items()
