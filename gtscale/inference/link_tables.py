@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gtscale.data.readers.tables.pairs import read_pairs
 from gtscale.errors import UserError
 from gtscale.parallel.across_nodes import fetch
 from gtscale.train.tasks.link.pairs import directed_links
@@ -33,8 +34,6 @@ class LinkTables:
 
     def of_pairs(self, path: Path) -> Iterator[dict[str, Any]]:
         """Score the pairs of a table in its order. Only the main rank reads the file."""
-        from gtscale.data.readers.tables.pairs import read_pairs
-
         job, score = self._job, self._task.scorer(self._embeddings, self._part)
         batches = read_pairs(path, self._trainer.dataset, self._trainer.config.data)
         rounds = (x[:, start : start + _ROUND_PAIRS] for x in batches for start in range(0, x.shape[1], _ROUND_PAIRS))

@@ -119,20 +119,23 @@ def test_a_job_is_scored_as_ogb_scores_its_decoder(official, tmp_path):
 
 
 def test_random_links_on_a_random_graph_score_at_chance(tmp_path):
-    """Any path from a held-out link into the model would lift these scores, since the model can fit what it sees."""
+    """The validation links here are training links, and show what would happen if held-out ones stayed edges."""
     ends = np.random.default_rng(0).integers(500, size=(2, 3000))
     edges = write_table(tmp_path / "e.csv", source=ends[0], target=ends[1])
     job = write_job(tmp_path, {"edges": edges, "undirected": True, "fractions": [0.6, 0.05, 0.35]})
-    settings = "model={conv: gcn, block: plain, layers: 1, hidden: 64, node_embedding: 64, dropout: 0}", "train.lr=0.02"
+    dataset = data.load(load_config(job).data)
+    dataset = replace(dataset, links=replace(dataset.links, val=dataset.links.train))
+    settings = "model={conv: gcn, block: plain, layers: 1, hidden: 64, node_embedding: 64, decoder: dot}", "train.lr=0.02"
 
     def train(trainer):
-        losses = [trainer.step(epoch).loss.item() for epoch in range(1, 61)]
-        trainer.model.eval()
+        for epoch in range(1, 61):
+            trainer.step(epoch)
         with torch.no_grad():
-            return losses, trainer.task.assess(trainer.outputs(trainer.data.part), trainer.split("test"), trainer.job)
+            outputs = trainer.model.eval()(trainer.data.features, trainer.data.part)
+            return [trainer.task.assess(outputs, trainer.split(name), trainer.job) for name in ("val", "test")]
 
-    losses, card = on_trainers(job, 1, train, *settings, "model.decoder=dot")[0]
-    assert losses[-1] < 0.5 and len(card.counts) > 1000
+    leaked, card = on_trainers(job, 1, train, *settings, dataset=dataset)[0]
+    assert leaked.measure("roc_auc") > 0.7 and len(card.counts) > 1000
     # The limits are three to four standard errors.
     assert card.measure("roc_auc") == pytest.approx(0.5, abs=0.035)
     assert card.measure("mrr") == pytest.approx(card.baseline().measure("mrr"), abs=0.025)
