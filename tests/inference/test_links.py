@@ -136,7 +136,7 @@ def test_predict_refuses_what_a_run_cannot_give(command, trained):
         "nodes --top-k 3": "--top-k is for link runs",
     }.items():
         ended = command(f"gtscale predict {line}")
-        assert ended.status == 1 and message in ended.err, line
+        assert ended.status == 2 and message in ended.err, line
     assert not Path("run/predictions.csv").exists() and len(pd.read_csv("pairs.csv").columns) == 2
     Path("none.csv").write_text("source,target\n")
     assert "wrote 0 predictions" in command("gtscale predict run --pairs none.csv").out
@@ -157,7 +157,7 @@ def test_predict_refuses_what_a_run_cannot_give(command, trained):
 def test_keys_that_make_no_sense_for_links_are_refused(command, tmp_path, setting, message):
     typed_job(tmp_path)
     ended = command(f"{TRAIN} {setting}")
-    assert ended.status == 1 and message in ended.err
+    assert ended.status == 2 and message in ended.err
 
 
 def test_the_keys_of_links_do_not_pass_unnoticed_in_a_node_job(command):

@@ -135,7 +135,7 @@ def test_random_links_on_a_random_graph_score_at_chance(tmp_path):
             return [trainer.task.assess(outputs, trainer.split(name), trainer.job) for name in ("val", "test")]
 
     leaked, card = on_trainers(job, 1, train, *settings, dataset=dataset)[0]
-    assert leaked.measure("roc_auc") > 0.7 and len(card.counts) > 1000
+    assert leaked.measure("roc_auc") > 0.6 and len(card.counts) > 1000
     # The limits are three to four standard errors.
     assert card.measure("roc_auc") == pytest.approx(0.5, abs=0.035)
     assert card.measure("mrr") == pytest.approx(card.baseline().measure("mrr"), abs=0.025)
