@@ -10,6 +10,7 @@ from gtscale.data import Dataset
 from gtscale.data.loading import load_new
 from gtscale.errors import UserError
 from gtscale.inference.saved_run import SavedRun
+from gtscale.models.graph_types import precomputes
 from gtscale.models.instantiate import ModelSizes
 from gtscale.pyg.user_model import make_model
 from gtscale.train.tasks import make_task
@@ -33,13 +34,18 @@ def open_new_graph(config: Config, run: SavedRun) -> Dataset:
             "carry over to a new graph. Train a model without it."
         )
     dataset = load_new(config.data, run.preprocessing.transforms)
-    if config.model.label_input and not dataset.train.any():
+    label_key = "label_hops" if precomputes(config) else "label_input"
+    if getattr(config.model, label_key) and not dataset.train.any():
         advice = (
-            "The model was trained with model.label_input, but no node of the new graph is marked as a training node, "
-            "so it is given no label. Mark the nodes whose labels it may read as train, in data.nodes.split."
+            f"The model was trained with model.{label_key}, but no node of the new graph is marked as a training node, "
+            f"so it is given no label. Mark the nodes whose labels it may read as train, in {_split_key(dataset)}."
         )
         return replace(dataset, warnings=[*dataset.warnings, advice])
     return dataset
+
+
+def _split_key(dataset: Dataset) -> str:
+    return "data.nodes.split" if dataset.types is None else f"data.node_types.{dataset.types.labelled_type}.split"
 
 
 def _node_table(model: nn.Module, sizes: ModelSizes) -> str | None:

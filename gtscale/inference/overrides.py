@@ -1,7 +1,6 @@
 """What may differ between training and `gtscale predict`: where and how the model runs, but never what it is."""
 
-from gtscale.config import Config
-from gtscale.config.fields import schema_fields
+from gtscale.config import Config, TrainConfig
 from gtscale.config.unused import because, set_values, unused_model_keys, warnings_about
 from gtscale.data import Dataset
 from gtscale.errors import UserError
@@ -13,7 +12,7 @@ from gtscale.train.unused_keys import unused_in_launch
 
 _SAME_MEANING = {"model.kernel", "model.dropout", "model.attention_dropout"}
 _FEATURE_KEYS = "standardize featureless expander encodings.degree encodings.random_walk encodings.laplacian"
-_COLUMN_KEYS = "features categorical dates text"
+_COLUMN_KEYS = "features categorical dates text min_count max_categories text_width"
 
 
 def check_meaning(config: Config, dataset: Dataset, run: SavedRun, new_graph: bool) -> list[str]:
@@ -40,14 +39,15 @@ def check_meaning(config: Config, dataset: Dataset, run: SavedRun, new_graph: bo
 
 def unused_overrides(config: Config, own: Config, job: Job, new_graph: bool) -> list[str]:
     """Return warnings about the overrides that have turned the run's `own` config into `config` in vain."""
-    for_training = {key for key in schema_fields(Config) if key.startswith("train.")}
-    for_training -= {"train.precision", "train.device", "train.threshold"}
-    if config.model.class_ is not None:
-        for_training.remove("train.seed")
+    for_training = {f"train.{key}" for key in _for_training(config, new_graph)}
     for_training |= {"model.dropout", "model.attention_dropout", "parallel.recompute", "parallel.rebalance"}
     reasons = unused_in_launch(config, job) | dict.fromkeys(for_training, "no training takes place")
     if new_graph:
-        for section, keys in {"data": _FEATURE_KEYS, **dict.fromkeys(config.data.tables, _COLUMN_KEYS)}.items():
+        fitted = {"data": _FEATURE_KEYS} | dict.fromkeys(config.data.tables, _COLUMN_KEYS)
+        for section, table in own.data.tables.items():
+            if table.text_model is None:  # Otherwise the key may say where the model has moved.
+                fitted[section] = f"{_COLUMN_KEYS} text_model"
+        for section, keys in fitted.items():
             reasons |= because("a new graph gets the features that the run was trained on", section, keys)
         reasons |= because("no split is drawn for a new graph", "data", "fractions")
     else:
@@ -56,3 +56,19 @@ def unused_overrides(config: Config, own: Config, job: Job, new_graph: bool) -> 
 
     before, after = set_values(own), set_values(config)
     return warnings_about(reasons, [key for key in before | after if before.get(key) != after.get(key)])
+
+
+def without_training_overrides(config: Config, own: Config, new_graph: bool) -> Config:
+    """Give the keys that only training reads the run's `own` values again, so that none can stop a prediction."""
+    values = {key: getattr(own.train, key) for key in _for_training(config, new_graph)}
+    return config.model_copy(update={"train": config.train.model_copy(update=values)})
+
+
+def _for_training(config: Config, new_graph: bool) -> set[str]:
+    """Return the keys of the section `train` that a prediction does not read."""
+    read = {"precision", "device", "threshold"}
+    if config.model.class_ is not None:
+        read.add("seed")
+    if new_graph and not config.data.predicts_links:  # Its labels are scored.
+        read.add("metric")
+    return TrainConfig.model_fields.keys() - read

@@ -21,7 +21,7 @@ from gtscale.inference.attention_table import attention_weights, table_chunks
 from gtscale.inference.label_columns import label_columns
 from gtscale.inference.link_tables import LinkTables
 from gtscale.inference.new_graph import open_new_graph, score_lines
-from gtscale.inference.overrides import check_meaning, unused_overrides
+from gtscale.inference.overrides import check_meaning, unused_overrides, without_training_overrides
 from gtscale.inference.prediction_table import check_destination, check_rows, write_table
 from gtscale.inference.saved_run import SavedRun, config_for_launch, require_weights
 from gtscale.kernels.cuda.autotuner import untuned
@@ -96,6 +96,7 @@ class Predictor:
         ):
             self._console.warn(warning)
 
+        config = without_training_overrides(config, saved.config, new_graph)
         if config.parallel.strategy == "auto":
             config = plan_job(config, self.dataset, job).config
         self._trainer = Trainer(config, self.dataset, job)

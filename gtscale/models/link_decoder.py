@@ -36,9 +36,10 @@ class DotDecoder(LinkDecoder):
 
 
 class MlpDecoder(LinkDecoder):
-    """An MLP on the elementwise product of the two embeddings.
+    """An MLP on the elementwise product of the two embeddings, added to their scaled dot product.
 
-    The product is the same for a link and its reverse, so for `directed` links the MLP also reads the difference.
+    The dot product lets similar nodes score high from the first step. The product is the same for a link and its
+    reverse, so for `directed` links the MLP also reads the difference.
     """
 
     def __init__(self, width: int, directed: bool, seed: int = 0) -> None:
@@ -49,10 +50,9 @@ class MlpDecoder(LinkDecoder):
         self.output = _seeded_linear(width, 1, generator)
 
     def forward(self, source: Tensor, target: Tensor) -> Tensor:
-        pair = source * target
-        if self.directed:
-            pair = torch.cat([pair, source - target], -1)
-        return self.output(self.hidden(pair).relu()).squeeze(-1)
+        both = source * target
+        features = torch.cat([both, source - target], -1) if self.directed else both
+        return self.output(self.hidden(features).relu()).squeeze(-1) + both.sum(-1) / both.shape[-1] ** 0.5
 
 
 def attach_decoder(model: nn.Module, config: ModelConfig, directed: bool, seed: int = 0) -> LinkDecoder:

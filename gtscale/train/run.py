@@ -33,7 +33,7 @@ from gtscale.train.race_rules import open_race
 from gtscale.train.tasks import make_task
 from gtscale.train.tasks.base import task_class
 from gtscale.train.trainer import Trainer, checked_model_sizes, layers_in_chunks
-from gtscale.train.unused_keys import unused_in_training
+from gtscale.train.unused_keys import untyped_notice, unused_in_training
 
 
 def train(config: Config, job: Job, observer: Observer | None = None) -> dict[str, Any]:
@@ -141,7 +141,7 @@ def _print_plan(planned: Planned, dataset: Dataset, job: Job, console: Console) 
         f"device {job.device.type} | backend {kernels}, {config.model.kernel}, {precision}"
         + (f" | {chunked}" if chunked else "")
     )
-    for note in planned.notes:
+    for note in filter(None, [untyped_notice(config, dataset), *planned.notes]):
         console.info(note)
     if dataset.transforms is None:  # Recovering them takes as long as preparing the graph, so it waits until needed.
         console.info("an earlier gtscale prepared this graph, so keep its files: the first --new-graph will need them")

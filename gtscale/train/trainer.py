@@ -236,7 +236,9 @@ def layers_in_chunks(config: Config, dataset: Dataset) -> str | None:
 def checked_model_sizes(config: Config, dataset: Dataset, trains_on: torch.device | None = None) -> ModelSizes:
     """Return the sizes that the graph gives the model, or refuse a model whose weights cannot fit."""
     sizes = ModelSizes.of(config, dataset, task_class(config, dataset).output_width(config, dataset))
-    check_model_size(config.model, sizes.in_channels, sizes.out_channels, sizes.edge_dim, trains_on, dataset.num_nodes)
+    check_model_size(
+        config.model, sizes.in_channels, sizes.out_channels, sizes.edge_dim, trains_on, dataset.num_nodes, sizes.types
+    )
     return sizes
 
 

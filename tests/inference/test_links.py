@@ -19,6 +19,7 @@ from gtscale.models import link_decoder
 from gtscale.train.run import train
 from tests.commands import QUICK, TINY
 from tests.pyg.conftest import on_jobs
+from tests.sweep.test_sweep import starred, trained_here
 from tests.train.tasks.link_graphs import as_set, plain_job, typed_job, write_table
 
 TRAIN = "gtscale train job.yaml parallel.cluster=cpu.json output=run"
@@ -224,11 +225,12 @@ def test_a_link_run_starts_a_node_run_and_the_reverse(command, trained):
 
 def test_a_sweep_compares_only_runs_with_the_same_negatives(command, tmp_path):
     plain_job(tmp_path)
-    line = "gtscale sweep job.yaml parallel.cluster=cpu.json model.decoder=mlp,dot train.eval_negatives=5,50 --out s"
-    ended = command(line)
-    results = pd.read_csv("s/results.csv")
+    line = "gtscale sweep job.yaml parallel.cluster=cpu.json model.decoder=mlp,dot train.eval_negatives=5,50 --out out"
+    ended, results = trained_here(command, line), pd.read_csv("out/results.csv")
     assert ended.status == 0 and set(results.metric) == {"mrr"} and results.val.nunique() == 4
-    assert sum(line.startswith("*") for line in ended.out.splitlines()[-8:-1] if "±" not in line) >= 2
+    best = results.loc[results.groupby("train.eval_negatives").val.idxmax()]
+    expected = best[["model.decoder", "train.eval_negatives"]].astype(str).to_numpy().tolist()
+    assert sorted(row[:2] for row in starred(ended.out)) == sorted(expected)
 
 
 def test_a_typed_node_run_predicts_for_its_labelled_type(command, tmp_path):
@@ -258,3 +260,11 @@ def test_predict_applies_a_threshold_that_is_given_as_a_number(command, trained_
     found = pd.read_csv("run/predictions.csv")
     assert (found.prediction == (found.score_1 > threshold)).all() and found.prediction.nunique() == 2
     assert "only training chooses" in command("gtscale predict run train.threshold=accuracy").err
+
+
+def test_overrides_that_predict_does_not_read_warn_and_stop_nothing(command, trained):
+    trained(plain_job)
+    overrides = "train.metric=mae data.nodes.min_count=5 data.nodes.text_model=other"
+    ended = command(f"gtscale predict run --new-graph --top-k 1 {overrides}")
+    assert ended.status == 0 and "train.metric has no effect" in ended.err
+    assert "data.nodes.min_count, data.nodes.text_model have no effect" in ended.err

@@ -125,7 +125,10 @@ def test_random_links_on_a_random_graph_score_at_chance(tmp_path):
     job = write_job(tmp_path, {"edges": edges, "undirected": True, "fractions": [0.6, 0.05, 0.35]})
     dataset = data.load(load_config(job).data)
     dataset = replace(dataset, links=replace(dataset.links, val=dataset.links.train))
-    settings = "model={conv: gcn, block: plain, layers: 1, hidden: 64, node_embedding: 64, decoder: dot}", "train.lr=0.02"
+    settings = (
+        "model={conv: gcn, block: plain, layers: 1, hidden: 64, node_embedding: 64, decoder: dot}",
+        "train.lr=0.02",
+    )
 
     def train(trainer):
         for epoch in range(1, 61):

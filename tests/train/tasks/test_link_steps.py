@@ -55,7 +55,10 @@ def test_chunks_give_the_scores_and_gradients_of_plain_indexing(monkeypatch, dec
     torch.manual_seed(0)
     z = torch.randn(nodes, 5, dtype=torch.float64, requires_grad=True)
     sources, targets = torch.randint(nodes, (links,)), torch.randint(nodes, (links, targets))
-    found, expected = score_pairs(decoder, z, sources, targets, whole_shard(nodes)), decoder(z[sources, None], z[targets])
+    found, expected = (
+        score_pairs(decoder, z, sources, targets, whole_shard(nodes)),
+        decoder(z[sources, None], z[targets]),
+    )
     torch.testing.assert_close(found, expected)
     inputs, grad = [z, *decoder.parameters()], torch.randn_like(expected)
     torch.testing.assert_close(torch.autograd.grad(found, inputs, grad), torch.autograd.grad(expected, inputs, grad))
@@ -90,11 +93,15 @@ def test_a_step_hides_exactly_the_links_that_it_scores(tmp_path, kind):
     settings = "parallel.strategy=gp-halo", "parallel.partition=locality", "train.negatives=3", "train.link_share=0.4"
     drawn = []
     for step in zip(*on_trainers(job, 3, two_steps, *settings), strict=True):
-        scored, negatives, hidden = (torch.cat(x, dim) for x, dim in zip(zip(*step, strict=True), (1, 0, 0), strict=True))
+        scored, negatives, hidden = (
+            torch.cat(x, dim) for x, dim in zip(zip(*step, strict=True), (1, 0, 0), strict=True)
+        )
         assert as_set(scored) <= as_set(links.train, symmetric=links.symmetric)
         assert scored.shape[1] / links.train.shape[1] == pytest.approx(0.4, abs=0.12)
         if links.symmetric:
-            assert as_set(scored).isdisjoint(as_set(scored.flip(0))) and 0.3 < (scored[0] < scored[1]).float().mean() < 0.7
+            assert (
+                as_set(scored).isdisjoint(as_set(scored.flip(0))) and 0.3 < (scored[0] < scored[1]).float().mean() < 0.7
+            )
 
         both_ways = as_set(scored, symmetric=True)
         expected = np.array([pair in both_ways for pair in zip(*edges.tolist(), strict=True)])
@@ -155,7 +162,10 @@ def three_steps(trainer):
         ("directed", "model.conv=gcn model.decoder=dot model.node_embedding=4"),
         ("typed", "model.conv=hgt model.attention_dropout=0.2"),
         ("typed", "model.conv=sage model.norm=batch parallel.recompute=true"),
-        ("undirected", "model.class=torch_geometric.nn:GraphSAGE model.args={hidden_channels:8,num_layers:2,dropout:0.2}"),
+        (
+            "undirected",
+            "model.class=torch_geometric.nn:GraphSAGE model.args={hidden_channels:8,num_layers:2,dropout:0.2}",
+        ),
     ],
 )
 def test_any_ranks_train_as_one_does(tmp_path, kind, settings):
