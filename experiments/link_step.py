@@ -61,7 +61,8 @@ def main() -> None:
     graph = [f"data.path={harness.data_folder() / 'graphs' / options.graph}", "data.undirected=true"]
     config = load_config(None, [*graph, "data.task=link", "parallel.strategy=single", *options.overrides])
     with join(config) as job:
-        trainer, times = Trainer(config, data.load(config.data), job), []
+        trainer = Trainer(config, data.load(config.data), job)
+        times: list[dict[str, float]] = []
         for epoch in range(1, options.steps + 3):
             times.append({})
             for name, work in parts_of_step(trainer, epoch).items():

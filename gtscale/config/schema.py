@@ -185,7 +185,7 @@ class TrainConfig(Section):
     the second in sorted order, such as `1` or `yes`."""
     init_from: Annotated[Location | None, Role.HOST_PATH, Role.ADJUSTABLE] = None
     """The folder of a run whose best weights this one starts from. A run that resumes does not read it."""
-    link_share: float = Field(default=0.25, gt=0, le=1)
+    link_share: float = Field(default=0.25, gt=0, lt=1)
     """The share of the training links that each step scores, and passes no messages over."""
     negatives: Count = Field(default=1, ge=1, le=MAX_NEGATIVES)
     """The number of negatives that a step draws for each link that it scores."""

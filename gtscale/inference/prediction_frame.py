@@ -53,7 +53,7 @@ def _has_text_ids(source: DataConfig, node_type: str | None) -> bool:
     if table is None or table.path.suffix.lower() != ".parquet" or not table.path.is_file():
         return False
     schema = pyarrow.parquet.read_schema(table.path)
-    name = table.id if isinstance(table, NodeTable) else table.source
+    name = table.id if isinstance(table, NodeTable) else getattr(table, "source", None)
     kind = schema.field(name if name in schema.names else 0).type
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind
     return pa.types.is_string(kind) or pa.types.is_large_string(kind)

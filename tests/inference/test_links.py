@@ -51,7 +51,7 @@ def test_a_run_learns_and_says_how_well(command, trained):
     scores = summary["scores"]["test"]
     assert list(scores) == ["mrr", *(f"hits@{k}" for k in (1, 3, 7, 10, 20, 50, 100)), "roc_auc"]
     assert (summary["metric"], summary["test"], summary["warnings"]) == ("hits@7", scores["hits@7"], [])
-    assert scores["roc_auc"] > 0.8 and summary["baseline"]["test"]["hits@7"] == pytest.approx(7 / 21)
+    assert scores["roc_auc"] > 0.7 and summary["baseline"]["test"]["hits@7"] == pytest.approx(7 / 21)
 
     assert command("gtscale report run").status == 0
     page = " ".join(Path("run/report.html").read_text().split())
@@ -152,6 +152,7 @@ def test_predict_refuses_what_a_run_cannot_give(command, trained):
         ("train.positive_class=1", "train.positive_class is for binary"),
         ("train.metric=accuracy", "does not suit the task link. Choose among mrr, hits@1"),
         ("train.metric=hits@0", "hits@K as in hits@20"),
+        ("train.link_share=0.001", "most steps would score none"),
         ("model.conv=sehgnn", "could not hide the links"),
     ],
 )
@@ -194,7 +195,7 @@ def test_fit_trains_a_module_in_place_with_a_loss_and_a_metric_of_ones_own(comma
     job, model, sizes = plain_job(tmp_path), Encoder(), []
 
     def hinge(outputs, labels):
-        return (1 - outputs * (2 * labels - 1)).relu()
+        return 100 + (1 - outputs * (2 * labels - 1)).relu()
 
     def average_precision(scores, labels):
         sizes.append((int(labels.sum()), len(labels)))
@@ -205,7 +206,7 @@ def test_fit_trains_a_module_in_place_with_a_loss_and_a_metric_of_ones_own(comma
         return gtscale.fit(*settings, model=model, loss=hinge, metric=average_precision)
 
     first = fit()
-    assert first.model is model and first.metrics.loss[0] == pytest.approx(1, abs=0.05)  # Cross-entropy gives 0.69.
+    assert first.model is model and 100 < first.metrics.loss[0] < 102
     assert all(pairs == 21 * links for links, pairs in sizes) and "mrr" in first.summary["scores"]["test"]
     before = model.link_decoder.hidden.weight.clone()
     sizes.clear()

@@ -13,7 +13,9 @@ from torch.nn import functional
 
 from gtscale.config import Config
 from gtscale.data import Dataset
+from gtscale.data.messages import plural
 from gtscale.errors import UserError
+from gtscale.models.graph_types import precomputes
 from gtscale.models.link_decoder import LinkDecoder, attach_decoder
 from gtscale.parallel.shard import Shard
 from gtscale.registry.metrics import hits_cutoff
@@ -67,17 +69,17 @@ class Link(Task):
         if config.model.label_input or config.train.class_weight is not None:
             key = "model.label_input" if config.model.label_input else "train.class_weight"
             raise UserError(f"{key} is about the labels of nodes, but data.task is link. Leave it out.")
-        if config.model.class_ is None and config.model.conv == "sehgnn":
-            raise UserError(
-                "model.conv is sehgnn, which aggregates over the whole graph before training, so a step could not "
-                "hide the links that it scores. Choose another layer, such as hgt."
-            )
         self._config = config
         cutoffs = sorted({*_USUAL_CUTOFFS, hits_cutoff(config.train.metric) or 1})
         self.standard_metrics = ("mrr", *(f"hits@{cutoff}" for cutoff in cutoffs), "roc_auc")
 
     @classmethod
     def output_width(cls, config: Config, dataset: Dataset) -> int:
+        if precomputes(config):  # Whatever builds a model asks for its width first.
+            raise UserError(
+                f"model.conv is {config.model.conv}, which aggregates over the whole graph before training, so a step "
+                "could not hide the links that it scores. Choose another layer, such as hgt."
+            )
         return config.model.link_width
 
     def add_head(self, model: nn.Module) -> None:
@@ -104,6 +106,14 @@ class Link(Task):
         if not (dataset.links.train[0] != dataset.links.train[1]).any():
             raise UserError(
                 f"{dataset.name} has no training link between two nodes. Give more edges, or hold out fewer."
+            )
+
+    def check_labels(self) -> None:
+        share, links = self._config.train.link_share, self.links.train.shape[1]
+        if share * links < 0.5:
+            raise UserError(
+                f"train.link_share is {share:g} of {plural(links, 'training link')}, so most steps would score none. "
+                "Raise it."
             )
 
     def warnings(self, split: str) -> list[str]:
