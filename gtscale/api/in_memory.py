@@ -51,7 +51,7 @@ def _frames(data: Mapping[str, Any]) -> dict[str, Any]:
     for group in filter(data.__contains__, _GROUPS):
         named = data[group]
         if not isinstance(named, Mapping) or not all(isinstance(x, str) and re.fullmatch(TYPE_NAME, x) for x in named):
-            raise UserError(f'data["{group}"] must be a dict of DataFrames by their plain names. {_EXPECTED}')
+            raise UserError(f"The data's {group} must be a dict of DataFrames by their plain names. {_EXPECTED}")
         frames |= {f"{group}.{name}": frame for name, frame in named.items()}
     return frames
 

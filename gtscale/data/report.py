@@ -59,6 +59,7 @@ class Report:
             f"{self.expander_edges:,} of the edges; each degree is {self.expander_edges // self.nodes} more than above"
         )
         encodings = ", ".join(f"{width} {name}" for name, width in self.encodings.items())
+        tables = {table: _lines(lines) for table, lines in self.tables.items()}
         train, val, test = self.split_sizes
         supervision = self.links or {
             "labels": f"{self.labels}; {self.labelled:,} labelled, {self.nodes - self.labelled:,} unlabelled",
@@ -67,7 +68,9 @@ class Report:
         }
         rows = {
             "graph": self.name,
-            **{table: _lines(lines) for table, lines in self.tables.items()},
+            **(
+                {"tables": _NEXT_LINE.join(f"{x}: {text}" for x, text in tables.items())} if self.node_types else tables
+            ),
             "nodes": f"{self.nodes:,} ({self.isolated:,} isolated, {self.no_incoming:,} with no edge in)",
             "edges": f"{self.edges:,} ({edges}; {plural(self.self_loops, 'self-loop')})",
             "node types": _NEXT_LINE.join(self.node_types),
@@ -85,7 +88,7 @@ class Report:
             **supervision,
             "store": self.store,
         }
-        return "\n".join(f"{key:<14} {text}" for key, text in rows.items() if text)
+        return "\n".join(f"{key:<15}{text}" for key, text in rows.items() if text)
 
 
 def _lines(lines: dict[str, int]) -> str:

@@ -1,6 +1,7 @@
 """Typed graphs from tables: what is stored, what is printed, and what is refused."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch_geometric.data import HeteroData
@@ -9,7 +10,8 @@ from torch_geometric.transforms import ToUndirected
 from gtscale.config import DataConfig, dump_config, load_config
 from gtscale.data.loading import load_new
 from gtscale.errors import UserError
-from tests.data.helpers import dataset, dense, refusal, typed_edges, write
+from tests.commands import QUICK
+from tests.data.helpers import dataset, dense, typed_edges, write
 
 JOB = """
 data:
@@ -206,3 +208,23 @@ def test_a_new_graph_gets_the_types_and_statistics_of_training(papers, tmp_path)
     ]:
         with pytest.raises(UserError, match=message):
             load_new(DataConfig(**keys), trained.transforms)
+
+
+LINK_JOB = "data.task=link data.links.type=writes data.fractions=[0.4,0.3,0.3] train.link_share=1"
+
+
+@pytest.mark.parametrize("task", ["", LINK_JOB])
+def test_a_run_predicts_for_a_new_typed_graph_without_its_own(papers, command, tmp_path, task):
+    ended = command(f"gtscale train job.yaml model.conv=hgt model.hidden=8 model.heads=2 {task} {QUICK} output=run")
+    assert ended.status == 0, ended.err
+    for name, row in {"papers": "5,,12,www,\n", "writes": "ann,5\n"}.items():
+        write(tmp_path / f"new-{name}.csv", (tmp_path / f"{name}.csv").read_text() + row)
+        (tmp_path / f"{name}.csv").unlink()
+    new = "data.node_types.paper=new-papers.csv data.edge_types.writes=new-writes.csv"
+    ended = command(f"gtscale predict run --new-graph {new} {'--top-k 9' * bool(task)} --out new.csv")
+    assert ended.status == 0, ended.err
+    table = pd.read_csv(tmp_path / "new.csv", dtype=str)
+    if task:
+        assert sorted(table[table["source"] == "ann"]["target"]) == ["1", "2", "3", "4"]
+    else:
+        assert table["id"].tolist() == ["1", "2", "3", "4", "5"]

@@ -68,7 +68,7 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
     report |= _topology(counts) | _tables(written, origin) | stored._asdict()
     report |= {
         "undirected": graph.undirected,
-        "features_from": ("each type's own, and a constant" if graph.is_typed else writer.node_sets[0].features_from)
+        "features_from": ("each type's own and a constant" if graph.is_typed else writer.node_sets[0].features_from)
         + (", standardised" if config.standardize else ""),
         "missing_features": sum(x.stats.missing for x in writer.node_sets),
         "edge_features": sum(x.stats.width for x in writer.edge_sets),
