@@ -143,7 +143,7 @@ def _as_file(pairs: "str | PathLike[str] | DataFrame", stack: ExitStack) -> Path
     if isinstance(pairs, str | PathLike):
         return Path(pairs).expanduser()
     if not hasattr(pairs, "to_parquet"):
-        raise UserError(f"pairs is of type {type(pairs).__name__}. Give a path, or a DataFrame with source and target.")
+        raise UserError(f"The argument pairs is of type {type(pairs).__name__}. Give a path or a DataFrame.")
     path = Path(stack.enter_context(TemporaryDirectory()), "pairs.parquet")
     pairs.rename(columns=str).to_parquet(path, index=False)
     return path

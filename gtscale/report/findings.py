@@ -4,6 +4,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from gtscale.report.quality import is_of_links
 from gtscale.report.results import Run
 from gtscale.units import score_text, size_text, time_text
 
@@ -35,6 +36,9 @@ def bottleneck(run: Run) -> str:
     if phase == "sparse":
         fix = "Try model.kernel=fused" if config.model.kernel == "unfused" else "More ranks would divide it"
         return f"The bottleneck is sparse work: passes over the edges take {share}. {fix}."
+    if run.summary and is_of_links(run.summary):
+        fix = "More ranks would divide it, and a lower train.link_share or model.link_width would shorten it"
+        return f"The bottleneck is dense work: projections, norms and scoring the links take {share}. {fix}."
     fix = "More ranks would divide it; it grows with the square of model.hidden"
     return f"The bottleneck is dense work: projections, norms and the optimiser take {share}. {fix}."
 

@@ -81,9 +81,10 @@ def plan(path: Path | None, grid: Grid, out: Path) -> list[Point]:
     points, hashes = [], {}
     for values, config in zip(combinations, configs, strict=True):
         if (data := config.data.model_dump_json()) not in hashes:
-            hashes[data] = _hashes(load(config.data, check_features=False))
-        contents, validation_set = hashes[data]
-        if config.data.predicts_links:  # A score against more negatives is that of a harder test.
+            dataset = load(config.data, check_features=False)
+            hashes[data] = *_hashes(dataset), dataset.links is not None and dataset.links.val_negatives is None
+        contents, validation_set, draws_negatives = hashes[data]
+        if draws_negatives:  # A score against more negatives is that of a harder test.
             validation_set += f" {config.train.eval_negatives}"
         folder = out / f"run-{_job_hash(config, contents)}"
         points.append(Point(values, config.model_copy(update={"output": folder}), folder, validation_set))

@@ -18,6 +18,7 @@ from gtscale.inference import link_tables, predict
 from gtscale.models import link_decoder
 from gtscale.train.run import train
 from tests.commands import QUICK, TINY
+from tests.data.readers.test_ogb_sets import write_link_set
 from tests.pyg.conftest import on_jobs
 from tests.sweep.test_sweep import starred, trained_here
 from tests.train.tasks.link_graphs import as_set, plain_job, typed_job, write_table
@@ -215,6 +216,21 @@ def test_fit_trains_a_module_in_place_with_a_loss_and_a_metric_of_ones_own(comma
     loaded = gtscale.load(longer.folder, model=Encoder())
     torch.testing.assert_close(loaded.model.state_dict(), model.state_dict())
     pd.testing.assert_frame_equal(loaded.predict(top_k=2), longer.predict(top_k=2))
+
+
+@pytest.mark.parametrize(("name", "metric", "negatives"), [("citation2", "roc_auc", 7), ("collab", "hits@5", 18)])
+def test_ogbs_sets_are_scored_against_their_own_negatives(command, tmp_path, name, metric, negatives):
+    write_link_set(tmp_path, name)
+    ended = command(f"gtscale train data.name=ogbl-{name} data.root=. {QUICK} train.metric={metric} output=run")
+    assert ended.status == 0, ended.err
+    summary, ranking = gtscale.load("run").summary, json.loads(Path("run/diagnostics.json").read_text())["ranking"]
+    assert (summary["metric"], ranking["negatives"], ranking["shared"]) == (metric, negatives, name == "collab")
+    assert 0 <= summary["test"] <= 1 and len(gtscale.load("run").predict(top_k=2)) == 60
+
+
+def test_verify_checks_the_encoder_of_a_link_job(command, tmp_path):
+    typed_job(tmp_path)
+    assert "every comparison agrees" in command("gtscale verify job.yaml model.conv=hgt --ranks 2").out
 
 
 def test_a_link_run_starts_a_node_run_and_the_reverse(command, trained):

@@ -19,6 +19,7 @@ from gtscale.nn.dropout import make_key
 from gtscale.train.tasks.link import evaluation
 from gtscale.train.tasks.link.negatives import NegativeSampler
 from gtscale.train.tasks.link.scoring import score_pairs
+from gtscale.train.trainer import NotFinite
 from tests.train.tasks.link_graphs import as_set, on_trainers, plain_job, typed_job, write_table
 
 JOBS = {
@@ -119,9 +120,19 @@ def test_a_step_hides_exactly_the_links_that_it_scores(tmp_path, kind):
     assert 0 < len(again) < len(drawn[0]) and all(drawn[0][link] != drawn[1][link] for link in again)
 
 
-@pytest.mark.parametrize(("kind", "conv"), [("undirected", "gcn"), ("directed", "transformer"), ("typed", "hgt")])
-def test_the_loss_is_that_of_a_graph_without_the_scored_links(tmp_path, kind, conv):
-    job, settings = JOBS[kind](tmp_path), (f"model.conv={conv}", "model.dropout=0")
+@pytest.mark.parametrize(
+    ("kind", "model"),
+    [
+        ("undirected", "conv=gcn"),
+        ("directed", "conv=transformer"),
+        ("typed", "conv=hgt"),
+        ("typed", "class=tests.models.typed_nets:LazyHetero"),
+        ("directed", "class=torch_geometric.nn:EdgeCNN"),
+    ],
+)
+def test_the_loss_is_that_of_a_graph_without_the_scored_links(tmp_path, kind, model):
+    job, settings = JOBS[kind](tmp_path), [f"model.{model}", "model.dropout=0"]
+    settings += ["model.args={hidden_channels: 8, num_layers: 1}"] if "EdgeCNN" in model else []
     dataset = data.load(load_config(job).data)
 
     def first_step(trainer):
@@ -229,3 +240,13 @@ def test_no_tensor_has_a_row_of_embeddings_for_each_pair(tmp_path, monkeypatch):
 
     settings = "model.link_width=64", "train.negatives=100", "train.eval_negatives=1000"
     assert on_trainers(plain_job(tmp_path), 1, largest, *settings)[0] == 256 * 64
+
+
+@pytest.mark.parametrize("metric", ["mrr", "hits@3"])
+def test_a_decoder_that_is_not_finite_gets_no_score(tmp_path, metric):
+    def evaluate(trainer):
+        trainer.model.link_decoder.output.bias.data.fill_(torch.nan)
+        with pytest.raises(NotFinite, match=f"{metric} of the val split is nan"):
+            trainer.evaluate()
+
+    on_trainers(plain_job(tmp_path), 2, evaluate, "parallel.strategy=gp-ag", f"train.metric={metric}")

@@ -43,25 +43,30 @@ class HeldOutLinks:
                 pairs = pairs.sort(0).values
                 pairs = pairs.where(mix64(pair_ids(pairs) ^ self._key) < 0, pairs.flip(0))
             pairs = pairs[:, is_among(pairs[0], sources)]
+            pairs = pairs[:, pairs[0].argsort(stable=True)]  # The sampler's searches then stay in the cache.
             self._pairs = pairs[:, self._sampler.choices(pairs[0]) > 0]
         else:
             self._pairs = self._tensor(self._own(pairs))
         self.counts = self._on_each_rank(self._pairs.shape[1])
 
-    def scorecard(self, score: Scorer) -> RankingCard:
-        """Rank all ranks' links among their negatives. The split must not be empty."""
+    def scorecard(self, score: Scorer, with_roc_auc: bool = True) -> RankingCard:
+        """Rank all ranks' links among their negatives. The split must not be empty.
+
+        ROC-AUC looks each negative up among all links, which takes about as long as scoring it.
+        """
         own = self._score(score, self._pairs)
         positives = self._gather(own)
         if not positives.isfinite().all():
             return RankingCard(positives.new_full((1, 2), torch.nan), self._negatives, False, torch.nan)
         if self._is_shared:
             return RankingCard.against_shared(positives, self._gather(self._shared_scores(score)))
-        ordered, counts, wins = positives.sort().values, [], own.new_zeros(1, dtype=torch.float64)
+        ordered, counts, half_wins = positives.sort().values, [], own.new_zeros(1, dtype=torch.float64)
         for links, negatives in self._own_scores(score):
             counts.append(count_in_rows(own[links], negatives))
-            wins += count_in_sorted(negatives.flatten(), ordered).sum() / wins.new_tensor(2)
-        roc_auc = self._job.collectives.all_reduce(wins).item() / (len(positives) ** 2 * self._negatives)
-        return RankingCard(self._gather(torch.cat(counts)), self._negatives, False, roc_auc)
+            if with_roc_auc:
+                half_wins += count_in_sorted(negatives.flatten(), ordered).sum()
+        roc_auc = self._job.collectives.all_reduce(half_wins).item() / (2 * len(positives) ** 2 * self._negatives)
+        return RankingCard(self._gather(torch.cat(counts)), self._negatives, False, roc_auc if with_roc_auc else None)
 
     def logits(self, score: Scorer) -> tuple[Tensor, Tensor]:
         """Return the logits of all ranks' links, and of all their negatives, for a metric of the user's own."""

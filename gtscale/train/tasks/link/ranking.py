@@ -28,7 +28,7 @@ class RankingCard(Scorecard):
     counts: Tensor  # [links, 2]: the negatives that score above the link, and those that do not score below it
     negatives: int  # that each link is ranked against
     shared: bool  # whether they are the same for all links
-    roc_auc: float  # of all links against all negatives
+    roc_auc: float | None  # of all links against all negatives, if it was asked for
 
     @classmethod
     def against_shared(cls, positives: Tensor, negatives: Tensor) -> Self:
@@ -47,6 +47,8 @@ class RankingCard(Scorecard):
         return (ranks <= cutoff).double().mean().item()
 
     def measure(self, metric: str) -> float | None:
+        if self.counts.isnan().any():  # The scores were not finite.
+            return torch.nan
         if cutoff := hits_cutoff(metric):
             return self.hits(cutoff)
         return self.roc_auc if metric == "roc_auc" else self.ranks.reciprocal().mean().item()

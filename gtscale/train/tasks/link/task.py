@@ -179,9 +179,10 @@ class Link(Task):
         assert isinstance(targets, EvaluationLinks) and targets.part is not None
         if not sum(targets.counts):
             return None
+        score = self.scorer(outputs, targets.part)
         if self.user_metric is None:
-            return self.assess(outputs, targets, job).measure(self.metric)
-        positives, negatives = targets.links.logits(self.scorer(outputs, targets.part))
+            return targets.links.scorecard(score, self.metric == "roc_auc").measure(self.metric)
+        positives, negatives = targets.links.logits(score)
         labels = torch.cat([torch.ones_like(positives), torch.zeros_like(negatives)])[:, None]
         scores = self.scores(torch.cat([positives, negatives]).double())[:, None]
         return job.all_gather(call_metric(self.user_metric, "binary", scores, labels))[0][0]
