@@ -26,17 +26,19 @@ import torch
 import yaml
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch_geometric.data import HeteroData
+from torch_geometric.nn import HGTConv
 
 import gtscale
 from experiments.support.devices import device_name
 from experiments.support.harness import argument_parser, data_folder, elapsed, report, torchrun_command
+from experiments.support.planned_runs import CPU, in_subprocess
 from gtscale.runs.records import read_metrics
 from gtscale.runtime.memory import PeakMemory
 
 WIDTH, HEADS, LAYERS, CLASSES = 64, 4, 2, 11
 OTHER_TYPES = ("paper", "go_bp", "go_mf", "go_cc")
 WARM_UP, STEPS = 1, 3
-CPU = torch.device("cpu")
 
 
 def read_graph(share: float) -> tuple[NDArray[np.int64], dict[str, NDArray[np.int64]]]:
@@ -95,8 +97,6 @@ class Net(nn.Module):
     """A projection of each type's features, PyG's `HGTConv` layers, and a linear head for the genes."""
 
     def __init__(self, metadata: Any) -> None:
-        from torch_geometric.nn import HGTConv
-
         super().__init__()
         self.inputs = nn.ModuleDict({name: nn.Linear(1, WIDTH) for name in metadata[0]})
         self.convs = nn.ModuleList(HGTConv(WIDTH, WIDTH, metadata, HEADS) for _ in range(LAYERS))
@@ -109,10 +109,8 @@ class Net(nn.Module):
         return self.head(x_dict["gene"])
 
 
-def hetero_data(share: float) -> Any:
+def hetero_data(share: float) -> HeteroData:
     """Return a share of the graph with its reverse relations. A node's feature is the logarithm of its degree."""
-    from torch_geometric.data import HeteroData
-
     (classes, edges), data = read_graph(share), HeteroData()
     data["gene"].y, ends = torch.from_numpy(classes), {name: torch.from_numpy(x) for name, x in edges.items()}
     degrees = {"gene": torch.cat([x[0] for x in ends.values()]).bincount(minlength=len(classes))}
@@ -124,7 +122,7 @@ def hetero_data(share: float) -> Any:
     return data
 
 
-def run_case(library: str, share: float, cap: float, steps: int) -> dict[str, Any] | None:
+def run_case(library: str, share: float, cap: float) -> dict[str, Any] | None:
     """Return the cost of a step after the first, or None if the process needs more than `cap` bytes for the steps."""
     data = hetero_data(share)
     torch.manual_seed(0)
@@ -146,36 +144,25 @@ def run_case(library: str, share: float, cap: float, steps: int) -> dict[str, An
         losses.append(loss.item())
 
     try:
-        seconds = [elapsed(step) for _ in range(WARM_UP + steps)]
+        seconds = [elapsed(step) for _ in range(WARM_UP + STEPS)]
     except RuntimeError as error:
         if "allocate memory" not in str(error):
             raise
         return None
     row = {"library": library, "share": share, "nodes": data.num_nodes, "edges": data.num_edges}
-    return row | {"step s": statistics.median(seconds[-steps:]), "peak GB": memory.bytes() / 1e9, "loss": losses[-1]}
-
-
-def in_process(*arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(run_case, *arguments).result()
+    return row | {"step s": statistics.median(seconds[WARM_UP:]), "peak GB": memory.bytes() / 1e9, "loss": losses[-1]}
 
 
 def beside_pyg(cap: float, most: float) -> list[dict[str, Any]]:
     """Return PyG's row and gtscale's on the largest share that PyG fits. Exit if their losses differ."""
-    small = in_process("PyG", most / 20, cap, 1)
-    if small is None:
-        sys.exit("PyG does not fit even a twentieth of the graph: raise --cap-gb")
-    # A small share overstates the memory for each edge, so the search starts two tenths above what it suggests.
-    first = min(10, int(cap / 1e9 / small["peak GB"] / 2) + 2)
-    for tenths in range(first, 0, -1):
-        if theirs := in_process("PyG", most * tenths / 10, cap, STEPS):
+    for share in (most * tenths / 10 for tenths in range(10, 0, -1)):
+        if theirs := in_subprocess(run_case, "PyG", share, cap):
             break
-        print(f"PyG needs more than {cap / 1e9:g} GB on a share of {most * tenths / 10:g}", flush=True)
+        print(f"PyG needs more than {cap / 1e9:g} GB on a share of {share:g}", flush=True)
     else:
         sys.exit("PyG does not fit a tenth of the graph: raise --cap-gb")
-    if tenths == first < 10:
-        print("The first share that was tried fits, so a larger one may too.")
-    ours = in_process("gtscale", theirs["share"], cap, STEPS)
+    ours = in_subprocess(run_case, "gtscale", share, cap)
+    assert ours is not None
     if abs(ours["loss"] / theirs["loss"] - 1) > 1e-3:
         sys.exit(f"The losses differ, so the times mean nothing: {theirs}, {ours}")
     return [
