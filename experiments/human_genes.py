@@ -9,14 +9,12 @@ edges. Each case runs in a process of its own, and its memory is the peak above 
 """
 
 import json
-import multiprocessing
 import os
 import resource
 import statistics
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +64,12 @@ def write_job(folder: Path, share: float) -> Path:
         path = table(f"has_{name}", source=genes, target=others)
         edge_types[f"has_{name}"] = {"path": path, "source_type": "gene", "target_type": name}
     job = {
-        "data": {"node_types": node_types, "edge_types": edge_types, "undirected": True, "store": str(folder / "store")},
+        "data": {
+            "node_types": node_types,
+            "edge_types": edge_types,
+            "undirected": True,
+            "store": str(folder / "store"),
+        },
         "model": {"conv": "hgt", "hidden": WIDTH, "heads": HEADS, "layers": LAYERS},
         "train": {"epochs": WARM_UP + STEPS, "device": "cpu"},
     }
@@ -146,7 +149,7 @@ def run_case(library: str, share: float, cap: float) -> dict[str, Any] | None:
     try:
         seconds = [elapsed(step) for _ in range(WARM_UP + STEPS)]
     except RuntimeError as error:
-        if "allocate memory" not in str(error):
+        if "alloc" not in str(error):  # Both torch's allocator and C++'s name themselves.
             raise
         return None
     row = {"library": library, "share": share, "nodes": data.num_nodes, "edges": data.num_edges}

@@ -42,8 +42,8 @@ class MarkedShard(Shard):
     def mean(self, values: Tensor) -> Tensor:
         return super().mean(unmarked(values))
 
-    def gather(self, rows: Tensor) -> Tensor:
-        return super().gather(unmarked(rows))
+    def gather(self, rows: Tensor, *, samples: bool = False) -> Tensor:
+        return super().gather(unmarked(rows), samples=samples)
 
     def __getitem__(self, index: Any) -> Tensor:
         """Return the ids of the sources or the targets of this rank's edges. Every rank must call it."""
