@@ -10,10 +10,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gtscale
+from gtscale.kernels.dispatch import use_backend
 from gtscale.nn.batch_norm import BatchNorm
 from gtscale.nn.dropout import make_key
+from gtscale.parallel.exchange.base import Exchange
 from gtscale.parallel.shard import as_shard
 from tests.graphs import assert_near, randn, random_edges
+from tests.kernels.cuda.emulator import EmulatedBackend
 from tests.nn.cases import CASES, assert_same, results
 from tests.parallel.compare import STRATEGIES
 from tests.ranks import run_ranks
@@ -27,6 +30,12 @@ FROM_MESH = gtscale.Graph.from_edge_index(random_edges(MESH, NODES, 20), (MESH, 
 
 def doubles(*shape, seed=0):
     return randn(*shape, seed=seed, dtype=torch.float64)
+
+
+@pytest.fixture
+def two_samples_a_call(monkeypatch):
+    """Make a call take two samples of `GRAPH` on three or four ranks, and one on fewer."""
+    monkeypatch.setattr("gtscale.parallel.samples.EDGES_IN_A_CALL", EDGES * 7 // 10)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -77,7 +86,7 @@ def operators(q, k, v, edge_values, of_edges, part):
 
 
 @pytest.mark.parametrize(("ranks", "strategy", "groups"), [*((4, name, 1) for name in STRATEGIES), (4, "gp-a2a", 2)])
-def test_operators_and_their_per_edge_parameters(ranks, strategy, groups, in_chunks):
+def test_operators_and_their_per_edge_parameters(ranks, strategy, groups, in_chunks, two_samples_a_call):
     def step(part, count, one_by_one=False):
         shapes = [(count, NODES, HEADS, 2), (NODES, HEADS, 2), (count, NODES, HEADS, 4), (EDGES, HEADS), (EDGES,)]
         weights = nn.ParameterList(doubles(*shape, seed=seed) for seed, shape in enumerate(shapes))
@@ -146,7 +155,7 @@ def train_step(model, count, part, encoder, decoder):
     ("ranks", "groups", "strategy", "count", "transport"),
     [
         (3, 1, "gp-ag", 3, "point to point"),
-        (4, 1, "gp-2d", 2, "collectives"),
+        (4, 1, "gp-2d", 3, "collectives"),
         (3, 3, "gp-halo", 4, "point to point"),
         (4, 2, "gp-halo", 3, "point to point"),
         (4, 2, "gp-a2a", 3, "collectives"),
@@ -155,7 +164,7 @@ def train_step(model, count, part, encoder, decoder):
     ],
     indirect=["transport"],
 )
-def test_a_grid_of_ranks_trains_as_one_rank_does_with_dropout_on(ranks, groups, strategy, count, transport):
+def test_a_grid_trains_as_one_rank_does_with_dropout_on(ranks, groups, strategy, count, transport, two_samples_a_call):
     torch.manual_seed(0)
     model = Model().double()
     expected = train_step(model, count, *map(as_shard, (GRAPH, TO_MESH, FROM_MESH)))
@@ -182,6 +191,15 @@ def test_each_sample_has_masks_of_its_own_which_the_native_kernels_draw_too():
         assert_near(out, layer.double()(x.double().expand(3, -1, -1), GRAPH, **options))
 
 
+def test_samples_on_the_emulated_cuda_backend():
+    torch.manual_seed(0)
+    layer, x = gtscale.nn.TransformerConv(4, 2, HEADS, dropout=0.3, edge_dim=2), randn(12, NODES, 4)
+    gtscale.set_step(layer, 0)
+    with use_backend(EmulatedBackend()):
+        found = results(layer, x, GRAPH, randn(EDGES, 2))
+    assert_same(found, results(copy.deepcopy(layer).double(), x, GRAPH, randn(EDGES, 2), dtype=torch.float64))
+
+
 def test_batch_norm_takes_its_statistics_over_samples_and_nodes():
     x = randn(3, NODES, 4)
     assert_near(BatchNorm(4)(x, GRAPH), nn.BatchNorm1d(4)(x.mT).mT)
@@ -203,8 +221,23 @@ def test_sync_parameters_reaches_every_sample_group():
     assert run_ranks(4, rank_main) == [(1, [0, 2, 4])] * 2 + [(1, [1, 3])] * 2
 
 
-def test_no_tensor_grows_with_edges_times_samples():
-    edges, samples, largest = 20_000, 8, []
+def test_all_samples_travel_in_one_exchange_and_inputs_take_half_the_bytes(monkeypatch):
+    conv, x, fetches, fetch = gtscale.nn.TransformerConv(6, 2, HEADS), randn(5, NODES, 6), [], Exchange.fetch
+    monkeypatch.setattr(Exchange, "fetch", lambda *given: fetches.append(1) or fetch(*given))
+
+    def sent(group, x, **options):
+        part = gtscale.shard(GRAPH, "gp-halo", group=group, **options)
+        conv(x[..., part.nodes, :].requires_grad_(), part).sum().backward()
+        return part.collectives.bytes_sent
+
+    for one, five, inputs in run_ranks(2, lambda g: (sent(g, x[0]), sent(g, x), sent(g, x, send_inputs=True))):
+        assert 5 * one == five == 2 * inputs > 0
+    assert len(fetches) == 2 * 3
+
+
+def test_no_tensor_grows_with_edges_times_samples(monkeypatch):
+    edges, samples, largest = 20_000, 9, []
+    monkeypatch.setattr("gtscale.parallel.samples.EDGES_IN_A_CALL", 2 * edges)
 
     class Largest(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
@@ -218,7 +251,7 @@ def test_no_tensor_grows_with_edges_times_samples():
     with Largest():
         out = gtscale.attention(x, x, x, graph, bias=edge_values) + gtscale.spmm(edge_values, x, graph)
         conv(out.flatten(2), graph, edge_values).sum().backward()
-    assert max(largest) == edge_values.nbytes
+    assert max(largest) == 2 * edge_values.nbytes
 
 
 def test_wrong_shapes_are_named():
