@@ -1,4 +1,4 @@
-"""SeHGNN, of Yang, Yan, Pan, Ye and Fan, arXiv 2207.02547. A training step reads no edges."""
+"""SeHGNN, after Yang et al., AAAI 2023. A training step reads no edges."""
 
 from dataclasses import replace
 from functools import partial

@@ -75,7 +75,11 @@ def shard_sample(
 
 def _search_nodes(dataset: Dataset, size: int, rng: np.random.Generator) -> NDArray[np.int64]:
     found: set[int] = set()
-    for root in rng.choice(dataset.num_nodes, size, replace=False).tolist():
+    roots = rng.choice(dataset.num_nodes, size, replace=False).tolist()
+    if (types := dataset.types) is not None and types.labelled_type is not None:  # Only that type may have outputs.
+        labelled = types.nodes_of(types.labelled_type)
+        roots.insert(0, int(rng.integers(labelled.start, labelled.stop)))
+    for root in roots:
         queue = [root]
         for node in queue:
             if len(found) < size and node not in found:

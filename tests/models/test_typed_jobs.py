@@ -5,7 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from gtscale import data
 from gtscale.config import load_config
+from gtscale.errors import UserError
+from gtscale.train.console import Console
+from gtscale.train.model_check import check_model
+from gtscale.train.subgraph import sample_subgraph
+from tests.pyg.conftest import on_jobs
 from tests.graphs import assert_near
 from tests.train.jobs import on_trainers
 from tests.train.tasks import link_graphs
@@ -111,10 +117,29 @@ def test_verify(command, job, model):
     assert ("against PyG" in ended.out) == ("sehgnn" not in model)
 
 
-@pytest.mark.parametrize("conv", ["hgt", "sehgnn"])
-def test_a_plain_graph_is_one_type(command, conv):
+def test_the_check_before_training_tells_a_sound_class_from_one_that_counts_its_own_rows(job, capsys):
+    def check(name):
+        config = load_config(job, [f"{NETS}:{name}", "parallel.strategy=gp-halo"])
+        dataset = data.load(config.data)
+        on_jobs(2, lambda each: check_model(config, dataset, each, Console(each.is_main)))
+
+    check("LazyHetero")
+    assert "2 ranks give the outputs and gradients of one" in capsys.readouterr().out
+    with pytest.raises(UserError, match="computes something else on 2 ranks"):
+        check("CountsRows")
+
+
+def test_the_smallest_sample_has_a_labelled_node(job):
+    dataset = data.load(load_config(job).data)
+    assert all(sample_subgraph(dataset, 2, seed).types.nodes_of("paper") for seed in range(20))
+
+
+@pytest.mark.parametrize(
+    "words", ["verify job.yaml model.conv=hgt --ranks 2", f"train job.yaml model.conv=sehgnn data.task=regression {ALONE}"]
+)
+def test_a_plain_graph_is_one_type(command, words):
     Path("job.yaml").write_text("data: {name: synthetic, synthetic: {nodes: 60, degree: 4, features: 4}}")
-    ended = command(f"gtscale verify job.yaml model.conv={conv} model.hidden=16 model.layers=1 --ranks 2")
+    ended = command(f"gtscale {words} model.hidden=16 model.layers=1 train.epochs=2")
     assert ended.status == 0, ended
 
 

@@ -44,3 +44,8 @@ class NoPapers(LazyHetero):
 class TakesData(LazyHetero):
     def forward(self, data):
         return self.conv(data.x_dict, data.edge_index_dict)
+
+
+class CountsRows(LazyHetero):
+    def forward(self, x_dict, edge_index_dict):
+        return self.conv(x_dict, edge_index_dict)["paper"] * len(x_dict["paper"])

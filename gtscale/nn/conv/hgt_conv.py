@@ -1,4 +1,4 @@
-"""The Heterogeneous Graph Transformer layer of Hu, Dong, Wang and Sun, arXiv 2003.01332."""
+"""The Heterogeneous Graph Transformer layer of Hu et al., arXiv 2003.01332."""
 
 from collections.abc import Mapping, Sequence
 
