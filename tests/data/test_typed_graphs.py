@@ -9,7 +9,7 @@ from torch_geometric.transforms import ToUndirected
 from gtscale.config import DataConfig, dump_config, load_config
 from gtscale.data.loading import load_new
 from gtscale.errors import UserError
-from tests.data.helpers import dataset, dense, refusal, typed_edges, write
+from tests.data.helpers import dataset, dense, typed_edges, write
 
 JOB = """
 data:

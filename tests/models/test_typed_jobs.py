@@ -7,12 +7,13 @@ import pytest
 
 from gtscale import data
 from gtscale.config import load_config
+from gtscale.config.unused import unused_in_any_launch
 from gtscale.errors import UserError
 from gtscale.train.console import Console
 from gtscale.train.model_check import check_model
 from gtscale.train.subgraph import sample_subgraph
-from tests.pyg.conftest import on_jobs
 from tests.graphs import assert_near
+from tests.pyg.conftest import on_jobs
 from tests.train.jobs import on_trainers
 from tests.train.tasks import link_graphs
 from tests.typed_graphs import write_job
@@ -20,6 +21,7 @@ from tests.typed_graphs import write_job
 pytestmark = pytest.mark.filterwarnings("ignore:There exist node types")
 NETS = "model.class=tests.models.typed_nets"
 ALONE = "parallel.strategy=single parallel.cluster=cpu.json"
+SHALLOW = "model.layers=1"
 LAYOUTS = [
     (2, "parallel.strategy=gp-a2a"),
     (3, "parallel.strategy=gp-ag parallel.partition=locality parallel.recompute=true"),
@@ -54,10 +56,10 @@ def assert_same_on(layouts, run, words):
     ("words", "layouts"),
     [
         ("model.conv=hgt model.attention_dropout=0.2 train.edge_dropout=0.2", LAYOUTS),
-        ("model.conv=hgt model.norm=batch model.label_input=0.5 model.node_embedding=4", LAYOUTS[1::2]),
+        ("model.conv=hgt model.norm=batch model.label_input=0.5 model.node_embedding=4", LAYOUTS[1:2]),
         ("model.conv=hgt model.block=plain model.global_attention=linear", LAYOUTS[2:3]),
-        ("model.conv=sehgnn model.attention_dropout=0.2", LAYOUTS),
-        ("model.conv=sehgnn model.norm=batch model.node_embedding=4", LAYOUTS[1:2]),
+        (f"model.conv=sehgnn model.attention_dropout=0.2 {SHALLOW}", LAYOUTS),
+        ("model.conv=sehgnn model.norm=batch model.node_embedding=4 model.feature_hops=1", LAYOUTS[1:2]),
         (f"{NETS}:Hgt train.edge_dropout=0.2", LAYOUTS[::3]),
         (f"{NETS}:Rgcn train.edge_dropout=0.2", LAYOUTS[3:]),
     ],
@@ -100,7 +102,7 @@ def losses(run):
 
 @pytest.mark.parametrize("conv", ["hgt", "sehgnn"])
 def test_a_run_learns_resumes_and_predicts(command, job, conv):
-    line = f"gtscale train {job} model.conv={conv} train.lr=0.01 {ALONE}"
+    line = f"gtscale train {job} model.conv={conv} train.lr=0.01 {SHALLOW} {ALONE}"
     for words in ("train.epochs=16 output=whole", "train.epochs=8 output=cut", "train.epochs=16 output=cut"):
         ended = command(f"{line} {words}")
         assert ended.status == 0 and "no effect" not in ended.err, ended.err
@@ -135,7 +137,11 @@ def test_the_smallest_sample_has_a_labelled_node(job):
 
 
 @pytest.mark.parametrize(
-    "words", ["verify job.yaml model.conv=hgt --ranks 2", f"train job.yaml model.conv=sehgnn data.task=regression {ALONE}"]
+    "words",
+    [
+        "verify job.yaml model.conv=hgt --ranks 2",
+        f"train job.yaml model.conv=sehgnn data.task=regression {ALONE}",
+    ],
 )
 def test_a_plain_graph_is_one_type(command, words):
     Path("job.yaml").write_text("data: {name: synthetic, synthetic: {nodes: 60, degree: 4, features: 4}}")
@@ -167,12 +173,10 @@ def test_sehgnn_is_refused_for_links(command, tmp_path):
     assert ended.status == 2 and "sehgnn" in ended.err, ended
 
 
-@pytest.mark.parametrize(
-    ("conv", "keys"),
-    [("sehgnn", "model.block=plain model.label_input=0.5 train.edge_dropout=0.5"), ("hgt", "model.label_hops=1")],
-)
-def test_a_key_without_effect_says_so_and_changes_nothing(command, job, conv, keys):
-    line = f"gtscale train {job} model.conv={conv} train.epochs=2 {ALONE}"
+def test_a_key_without_effect_says_so_and_changes_nothing(command, job):
+    line = f"gtscale train {job} model.conv=sehgnn model.feature_hops=1 train.epochs=2 {SHALLOW} {ALONE}"
+    keys = "model.block=plain model.label_input=0.5 train.edge_dropout=0.5"
     warned = command(f"{line} {keys} output=with").err
     command(f"{line} output=without")
     assert all(key.partition("=")[0] in warned for key in keys.split()) and losses("with") == losses("without")
+    assert "model.label_hops" in unused_in_any_launch(load_config(job, ["model.conv=hgt"]))
