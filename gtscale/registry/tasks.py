@@ -31,3 +31,5 @@ TASKS = {
 
 # The link task holds `[pairs, width]` tensors for at most this many pairs at a time. The planner reads it too.
 LINK_CHUNK_PAIRS = 2**13
+# In an evaluation, a rank holds the ids and fetches the ends of at most this many pairs at a time.
+LINK_ROUND_PAIRS = 2**18

@@ -52,7 +52,7 @@ def card_on_ranks(ranks, scores, positives, negatives):
 @pytest.mark.parametrize(("ranks", "count"), [(1, 50), (3, 50), (4, 2)])
 @pytest.mark.parametrize("shared", [True, False])
 def test_metrics_are_ogbs(official, monkeypatch, levels, ranks, count, shared):
-    monkeypatch.setattr(evaluation, "ROUND_PAIRS", 64 if not shared else 7)
+    monkeypatch.setattr(evaluation, "LINK_ROUND_PAIRS", 64 if not shared else 7)
     rng = np.random.default_rng(0)
     scores = torch.tensor(rng.integers(levels, size=(NODES, NODES))).float()
     pairs = rng.integers(NODES, size=(2, count)), rng.integers(NODES, size=(2, 30) if shared else (2, count, 30))

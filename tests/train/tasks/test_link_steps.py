@@ -231,7 +231,7 @@ class LargestTensor(TorchDispatchMode):
 
 def test_no_tensor_has_a_row_of_embeddings_for_each_pair(tmp_path, monkeypatch):
     monkeypatch.setattr(link_decoder, "LINK_CHUNK_PAIRS", 256)
-    monkeypatch.setattr(evaluation, "ROUND_PAIRS", 4096)
+    monkeypatch.setattr(evaluation, "LINK_ROUND_PAIRS", 4096)
 
     def largest(trainer):
         with LargestTensor() as mode:

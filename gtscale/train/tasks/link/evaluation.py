@@ -9,12 +9,11 @@ from torch import Tensor
 from gtscale.data.links import Links
 from gtscale.kernels.hashing import mix64
 from gtscale.nn.dropout import make_key
+from gtscale.registry.tasks import LINK_ROUND_PAIRS
 from gtscale.runtime.job import Job
 from gtscale.train.tasks.link.negatives import NegativeSampler
 from gtscale.train.tasks.link.pairs import directed_links, is_among, own_sources, pair_ids
 from gtscale.train.tasks.link.ranking import RankingCard, count_in_rows, count_in_sorted
-
-ROUND_PAIRS = 2**20  # whose ids a rank holds, and whose ends it fetches, at a time
 
 Scorer = Callable[[Tensor, Tensor], Tensor]  # `score_pairs`, given only the sources and the targets
 
@@ -81,7 +80,7 @@ class HeldOutLinks:
 
     def _own_scores(self, score: Scorer) -> Iterator[tuple[slice, Tensor]]:
         """Yield some of this rank's links at a time, with the `[links, negatives]` logits of their own negatives."""
-        for links in _rounds(max(self.counts), max(1, ROUND_PAIRS // self._negatives)):
+        for links in _rounds(max(self.counts), max(1, LINK_ROUND_PAIRS // self._negatives)):
             if self._given is None:
                 pairs = self._pairs[:, links]
                 yield links, score(pairs[0], self._sampler.draw(pairs, self._negatives, self._key))
@@ -90,7 +89,7 @@ class HeldOutLinks:
                 yield links, score(sources, targets[:, None]).view(-1, self._negatives)
 
     def _score(self, score: Scorer, pairs: Tensor) -> Tensor:
-        rounds = _rounds(max(self._on_each_rank(pairs.shape[1])), ROUND_PAIRS)
+        rounds = _rounds(max(self._on_each_rank(pairs.shape[1])), LINK_ROUND_PAIRS)
         return torch.cat([score(pairs[0, some], pairs[1, some, None])[:, 0] for some in rounds])
 
     def _own(self, pairs: np.ndarray) -> np.ndarray:
