@@ -105,6 +105,12 @@ def test_text_ids_tell_a_header_from_a_link(tmp_path):
     assert ["taken for the header" in graph.warnings[0], "add 1 node that no" in graph.warnings[1]] == [True, True]
 
 
+def test_another_spelling_of_an_id_does_not_become_a_node(job, tmp_path):
+    table(tmp_path / "val.csv", np.array(PAIRS[:5], float))
+    assert "which the edges spell" in refusal(**job | {"nodes": None})
+    assert dataset(**job | {"nodes": None}, integer_ids=True).num_edges == 2 * 185
+
+
 def test_negatives_are_shared_or_for_each_link(job, tmp_path):
     own = [[source, target] for source, _ in PAIRS[:5] for target in (0, 1, 2)]
     shared = [[k, k] for k in range(20)]

@@ -210,11 +210,12 @@ def test_a_new_graph_gets_the_types_and_statistics_of_training(papers, tmp_path)
             load_new(DataConfig(**keys), trained.transforms)
 
 
-LINK_JOB = "data.task=link data.links.type=writes data.fractions=[0.4,0.3,0.3] train.link_share=1"
+LINK_JOB = "data.task=link data.links.type=writes data.fractions=[0.6,0.2,0.2] train.link_share=0.5"
 
 
 @pytest.mark.parametrize("task", ["", LINK_JOB])
 def test_a_run_predicts_for_a_new_typed_graph_without_its_own(papers, command, tmp_path, task):
+    write(tmp_path / "writes.csv", (tmp_path / "writes.csv").read_text() + "2,3\n2,4\n1,3\n")
     ended = command(f"gtscale train job.yaml model.conv=hgt model.hidden=8 model.heads=2 {task} {QUICK} output=run")
     assert ended.status == 0, ended.err
     for name, row in {"papers": "5,,12,www,\n", "writes": "ann,5\n"}.items():

@@ -13,7 +13,7 @@ from gtscale.data import arrays
 from gtscale.data.arrays import Array
 from gtscale.data.graph_types import Relation
 from gtscale.data.messages import plural, quoted_list
-from gtscale.data.readers.tables.batch import Batch
+from gtscale.data.readers.tables.batch import Batch, as_integers
 from gtscale.data.readers.tables.edge_table import usual_ends
 from gtscale.data.readers.tables.node_ids import IdColumn, KnownIds, ids_in, look_up
 from gtscale.data.readers.tables.reading import Reading
@@ -72,7 +72,14 @@ def _known_ids(sets: Sequence[NodeSet]) -> list[KnownIds]:
 
 
 def _add_nodes(nodes: NodeSet, ids: pa.Array, reading: Reading) -> None:
+    """Add those of the `ids` that `nodes` lacks. Another spelling of a node would leave its link in the graph."""
     if len(new := ids.filter(pc.invert(pc.is_in(ids, nodes.ids)))):
+        twins = pc.index_in(*(as_integers(pc.utf8_normalize(x, "NFKC")) for x in (new, nodes.ids)))
+        if (row := pc.index(twins.is_valid(), True).as_py()) >= 0:
+            raise UserError(
+                f"The tables of {_KEY} have the id {new[row].as_py()!a}, which the edges spell "
+                f"{nodes.ids[twins[row].as_py()].as_py()!a}. Spell them alike, or set data.integer_ids=true for numbers."
+            )
         nodes.ids, nodes.count = pa.concat_arrays([nodes.ids, new]), nodes.count + len(new)
         reading.warn(
             f"The tables of {_KEY} add {plural(len(new), nodes.noun)} that no edge names, such as {new[0].as_py()!r}. "
