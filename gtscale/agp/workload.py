@@ -25,6 +25,7 @@ _TRAIN_SHARES = {
     "ogbn-products": 0.08,
     "ogbn-proteins": 0.65,
     "ogbn-papers100M": 0.011,
+    "ogbn-mag": 0.32,
     "reddit": 0.66,
 }
 
@@ -74,7 +75,10 @@ class Workload:
 
     @property
     def is_link(self) -> bool:
-        return self.config.data.task == "link" if self.dataset is None else self.dataset.links is not None
+        if self.dataset is not None:
+            return self.dataset.links is not None
+        named, task = named_set(self.config.data.name or ""), self.config.data.task
+        return (named.task if named and task == "auto" else task) == "link"
 
     @property
     def links_are_symmetric(self) -> bool:
@@ -189,6 +193,11 @@ def workload_of(config: Config) -> Workload:
     named = named_set(config.data.name or "")
     if named is None or data.on_disk(config.data):
         return Workload.of(config, data.load(config.data, check_features=False))
+    if named.is_typed and (config.model.class_ is not None or LAYERS[config.model.conv].typed):
+        raise UserError(
+            f"A typed model's cost follows the relations of {named.name}, which is not on disk. Run `gtscale prepare` "
+            "with this config, and plan again."
+        )
     size = data.known_size(named.name, config.data.undirected) or named.size
     edges = size.edges + 2 * config.data.expander * size.nodes
     return Workload(

@@ -103,6 +103,17 @@ def test_more_negatives_cost_time_and_memory_on_a_graph_that_is_not_at_hand(agp)
     assert (predicted(8) > predicted(1)).all()
 
 
+def test_a_named_set_that_is_absent_is_planned_for_links_but_not_for_types(agp, tmp_path):
+    keys = f"data.root={tmp_path}", "--cluster", "h100-nvlink", "--max-gpus", 1, "--json"
+
+    def seconds(negatives):
+        plan = json.loads(agp("plan", "data.name=ogbl-ppa", f"train.negatives={negatives}", *keys)[1])
+        return plan["candidates"][0]["step_seconds"]
+
+    assert seconds(4) > seconds(1)
+    assert "Run `gtscale prepare`" in agp("plan", "data.name=ogbn-mag", "model.conv=hgt", *keys)[2]
+
+
 def test_a_users_typed_model_is_refused_by_name(agp, typed_job):
     status, _, err = agp("plan", typed_job, "model.class=torch.nn:Identity", "--cluster", "h100-nvlink")
     assert status != 0 and "cannot yet follow a model.class on a typed graph" in err

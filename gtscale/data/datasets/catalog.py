@@ -38,6 +38,7 @@ class NamedSet:
     task: str
     undirected: bool = True
     stored_one_way: bool = False  # Whether its files list each pair of nodes once.
+    is_typed: bool = False
 
     @property
     def folders(self) -> list[str]:
@@ -62,9 +63,9 @@ def _heterophilous(name: str, nodes: int, pairs: int, features: int, classes: in
     return NamedSet(name, size, site, (name.replace("-", "_") + ".npz",), task, stored_one_way=True)
 
 
-def _ogb(name: str, archive: str, size: GraphSize, task: str, undirected: bool) -> NamedSet:
+def _ogb(name: str, archive: str, size: GraphSize, task: str, undirected: bool, is_typed: bool = False) -> NamedSet:
     site = f"https://snap.stanford.edu/ogb/data/{'link' if task == 'link' else 'node'}proppred"
-    return NamedSet(name, size, site, (archive,), task, undirected, stored_one_way=True)
+    return NamedSet(name, size, site, (archive,), task, undirected, stored_one_way=True, is_typed=is_typed)
 
 
 NAMED_SETS = (
@@ -84,7 +85,7 @@ NAMED_SETS = (
         "ogbn-papers100M", "papers100M-bin.zip", GraphSize(111_059_956, 1_615_685_872, 128, 0, 172), "multiclass", False
     ),
     # Its features are 128 of the papers, two degrees for each of the three other types, and a constant for each type.
-    _ogb("ogbn-mag", "mag.zip", GraphSize(1_939_743, 21_111_007, 138, 0, 349), "multiclass", False),
+    _ogb("ogbn-mag", "mag.zip", GraphSize(1_939_743, 21_111_007, 138, 0, 349), "multiclass", False, is_typed=True),
     # The edges of a link set are those of its training links.
     _ogb("ogbl-ppa", "ppassoc.zip", GraphSize(576_289, 42_463_862, 58, 0, 0), "link", True),
     _ogb("ogbl-collab", "collab.zip", GraphSize(235_868, 2_358_104, 128, 0, 0), "link", True),
