@@ -102,16 +102,20 @@ def test_a_shipped_trace_predicts_what_a_trace_of_the_very_model_does(monkeypatc
 
 @pytest.mark.parametrize("head_groups", [1, 2])
 @pytest.mark.parametrize("exchange", ["none", "halo"])
-def test_no_two_counts_grow_alike_from_probe_to_probe(exchange, head_groups):
+@pytest.mark.parametrize("conv", ["transformer", "hgt", "sehgnn"])
+def test_no_two_counts_grow_alike_from_probe_to_probe(conv, exchange, head_groups):
     """Counts that are in proportion on both probes must be so on any graph, such as a third with prime sizes."""
     variant = Variant(exchange, head_groups, False, False, "exact", False, False)
-    third = tracer._Probe(7, 14 * 101, 7 * 331, 17, 23, 1009, 613, 2003, 41, 53, 67, 83, 97)
+    third = tracer._Probe(7, 14 * 101, 7 * 331, 17, 23, 1009, 613, 2003, 2 * 433, 2 * 281, 41, 53, 67, 83, 97)
+    workload = small_workload(f"model.conv={conv}")
     values = [
-        probe._asdict() | {"own_heads": -(-probe.heads // head_groups)} | tracer._sample(probe, variant)[1]
+        probe._asdict() | {"own_heads": -(-probe.heads // head_groups)} | tracer._sample(probe, variant, workload)[1]
         for probe in (*tracer._PROBES, third)
     ]
     matcher = symbols.Matcher(*values[:2])
     for size in symbols._candidates():
+        if not all(symbol in values[0] for term in size for symbol in term):
+            continue
         first, second, expected = (size.at(each) for each in values)
         if first and first.denominator == second.denominator == 1:
             assert matcher.dimension(int(first), int(second)).at(values[2]) == expected

@@ -120,11 +120,18 @@ def probe(collectives: Collectives, device: torch.device, workload: Workload, he
     bench = KernelBenchmark(timer, nodes)
     kernels = [sample for shape in _shapes([workload], head_groups) for sample in bench.sweep(shape)]
     operators = time_plain_layers(timer, workload.config.train.precision, 512 * timer.scale, 128)
-    sampled_nodes = min(-(-nodes // ranks), max(256, int(timer.scale * _PROBE_FLOPS / 6 / max(parameters, 1))))
+    flops = 6 * max(parameters, 1) / _sets_of_weights(workload)  # of one node
+    sampled_nodes = min(-(-nodes // ranks), max(256, int(timer.scale * _PROBE_FLOPS / flops)))
     for groups in sorted({min(count, 2) for count in head_groups}):
         operators += time_model(timer, workload, _plan(workload, min(ranks, 2), groups), sampled_nodes)
     compute = _compute(timer, kernels or [bench.in_cache(_USUAL_ATTENTION)], operators, [time_a_call(timer)])
     return Cluster(hardware=hardware, sources=["a probe at start-up"], curves=curves, compute=compute)
+
+
+def _sets_of_weights(workload: Workload) -> int:
+    """Return about how many times more weights the model has than one node passes through."""
+    types = workload.dataset and workload.dataset.types
+    return len(types.node_types) if types and workload.reads_types and not workload.precomputes else 1
 
 
 class _ComputeSamples:
