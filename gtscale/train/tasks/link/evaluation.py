@@ -9,12 +9,11 @@ from torch import Tensor
 from gtscale.data.links import Links
 from gtscale.kernels.hashing import mix64
 from gtscale.nn.dropout import make_key
+from gtscale.registry.tasks import LINK_ROUND_PAIRS
 from gtscale.runtime.job import Job
 from gtscale.train.tasks.link.negatives import NegativeSampler
 from gtscale.train.tasks.link.pairs import directed_links, is_among, own_sources, pair_ids
 from gtscale.train.tasks.link.ranking import RankingCard, count_in_rows, count_in_sorted
-
-ROUND_PAIRS = 2**20  # whose ids a rank holds, and whose ends it fetches, at a time
 
 Scorer = Callable[[Tensor, Tensor], Tensor]  # `score_pairs`, given only the sources and the targets
 
@@ -43,25 +42,30 @@ class HeldOutLinks:
                 pairs = pairs.sort(0).values
                 pairs = pairs.where(mix64(pair_ids(pairs) ^ self._key) < 0, pairs.flip(0))
             pairs = pairs[:, is_among(pairs[0], sources)]
+            pairs = pairs[:, pairs[0].argsort(stable=True)]  # The sampler's searches then stay in the cache.
             self._pairs = pairs[:, self._sampler.choices(pairs[0]) > 0]
         else:
             self._pairs = self._tensor(self._own(pairs))
         self.counts = self._on_each_rank(self._pairs.shape[1])
 
-    def scorecard(self, score: Scorer) -> RankingCard:
-        """Rank all ranks' links among their negatives. The split must not be empty."""
+    def scorecard(self, score: Scorer, with_roc_auc: bool = True) -> RankingCard:
+        """Rank all ranks' links among their negatives. The split must not be empty.
+
+        ROC-AUC looks each negative up among all links, which takes about as long as scoring it.
+        """
         own = self._score(score, self._pairs)
         positives = self._gather(own)
         if not positives.isfinite().all():
             return RankingCard(positives.new_full((1, 2), torch.nan), self._negatives, False, torch.nan)
         if self._is_shared:
             return RankingCard.against_shared(positives, self._gather(self._shared_scores(score)))
-        ordered, counts, wins = positives.sort().values, [], own.new_zeros(1, dtype=torch.float64)
+        ordered, counts, half_wins = positives.sort().values, [], own.new_zeros(1, dtype=torch.float64)
         for links, negatives in self._own_scores(score):
             counts.append(count_in_rows(own[links], negatives))
-            wins += count_in_sorted(negatives.flatten(), ordered).sum() / wins.new_tensor(2)
-        roc_auc = self._job.collectives.all_reduce(wins).item() / (len(positives) ** 2 * self._negatives)
-        return RankingCard(self._gather(torch.cat(counts)), self._negatives, False, roc_auc)
+            if with_roc_auc:
+                half_wins += count_in_sorted(negatives.flatten(), ordered).sum()
+        roc_auc = self._job.collectives.all_reduce(half_wins).item() / (2 * len(positives) ** 2 * self._negatives)
+        return RankingCard(self._gather(torch.cat(counts)), self._negatives, False, roc_auc if with_roc_auc else None)
 
     def logits(self, score: Scorer) -> tuple[Tensor, Tensor]:
         """Return the logits of all ranks' links, and of all their negatives, for a metric of the user's own."""
@@ -76,7 +80,7 @@ class HeldOutLinks:
 
     def _own_scores(self, score: Scorer) -> Iterator[tuple[slice, Tensor]]:
         """Yield some of this rank's links at a time, with the `[links, negatives]` logits of their own negatives."""
-        for links in _rounds(max(self.counts), max(1, ROUND_PAIRS // self._negatives)):
+        for links in _rounds(max(self.counts), max(1, LINK_ROUND_PAIRS // self._negatives)):
             if self._given is None:
                 pairs = self._pairs[:, links]
                 yield links, score(pairs[0], self._sampler.draw(pairs, self._negatives, self._key))
@@ -85,7 +89,7 @@ class HeldOutLinks:
                 yield links, score(sources, targets[:, None]).view(-1, self._negatives)
 
     def _score(self, score: Scorer, pairs: Tensor) -> Tensor:
-        rounds = _rounds(max(self._on_each_rank(pairs.shape[1])), ROUND_PAIRS)
+        rounds = _rounds(max(self._on_each_rank(pairs.shape[1])), LINK_ROUND_PAIRS)
         return torch.cat([score(pairs[0, some], pairs[1, some, None])[:, 0] for some in rounds])
 
     def _own(self, pairs: np.ndarray) -> np.ndarray:
