@@ -4,6 +4,8 @@ import json
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -21,15 +23,20 @@ def pop_checksum(values: dict[str, Any]) -> bool:
 
 
 @contextmanager
-def checked_values(path: Path, damage: str) -> Iterator[dict[str, Any]]:
+def checked_values(path: Path, versions: dict[str, int], damage: str) -> Iterator[dict[str, Any]]:
     """Yield the values of a file that must have a checksum.
 
-    If that does not match, or the block finds a value to be absent or wrong, a `UserError` says that the file `damage`.
+    `versions` gives the last known value of each dotted key that holds a version. They are checked first, since a later
+    version may have another kind of checksum.
+
+    If the checksum does not match, or the block finds a value absent or wrong, `UserError` says that the file `damage`.
     """
     with explain_os_errors("read", "Put the file back, or check its permissions.", path):
         content = path.read_bytes()
     try:
         values = json.loads(content)
+        for key, known in versions.items():
+            _require_version(path, reduce(getitem, key.split("."), values), known)
         if "checksum" not in values or not pop_checksum(values):
             raise ValueError("the checksum does not match")
         yield values
@@ -39,7 +46,7 @@ def checked_values(path: Path, damage: str) -> Iterator[dict[str, Any]]:
         raise UserError(f"{path} {damage}") from None
 
 
-def require_version(path: Path, found: int, known: int) -> None:
+def _require_version(path: Path, found: int, known: int) -> None:
     """Raise `UserError` if the version `found` in a file is later than the last that is `known`."""
     if found > known:
         raise UserError(

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
-from gtscale.checked_json import checked_values, require_version, with_checksum
+from gtscale.checked_json import checked_values, with_checksum
 from gtscale.config import DataConfig
 from gtscale.data import Dataset
 from gtscale.data.transforms import Transforms, schema
@@ -33,9 +33,8 @@ class Preprocessing(BaseModel, frozen=True):
         if not (path := run / FILE).exists():
             return None
         advice = "Put back a good copy, or delete it, so that it is made again from the files of the training graph."
-        with checked_values(path, f"is damaged, or belongs to another run. {advice}") as values:
-            require_version(path, values["format_version"], FORMAT_VERSION)
-            require_version(path, values["transforms"]["version"], schema.VERSION)
+        versions = {"format_version": FORMAT_VERSION, "transforms.version": schema.VERSION}
+        with checked_values(path, versions, f"is damaged, or belongs to another run. {advice}") as values:
             if values["graph"] != graph:
                 raise ValueError("it describes another graph")
             return cls.model_validate(values)

@@ -78,6 +78,18 @@ def test_both_directions_of_a_directed_pair_share_their_part(tmp_path, mutual, s
     assert edge_list(graph) == sorted(tuple(x) for x in edges.tolist() if unordered([x]) <= unordered(parts[0]))
 
 
+@pytest.mark.parametrize("source", ["metis", "synthetic"])
+def test_links_come_from_any_reader_and_tables_use_its_ids(tmp_path, source):
+    rows = [" ".join(str(sum(pair) - k + 1) for pair in PAIRS if k in pair) + "\n" for k in range(40)]
+    keys = {"path": write(tmp_path / "g.graph", "40 200\n" + "".join(rows))}
+    keys = {"name": "synthetic", "synthetic": {"nodes": 40}} if source == "synthetic" else keys
+    drawn = dataset(**keys, task="link")
+    tables = {x: table(tmp_path / f"{x}.csv", named(drawn, getattr(drawn.links, x)), "") for x in PARTS[1:]}
+    given = dataset(**keys, task="link", links=tables)
+    assert (edge_list(given), given.links.test.tolist()) == (edge_list(drawn), drawn.links.test.tolist())
+    assert unordered(edge_list(drawn)).isdisjoint(unordered(drawn.links.test.T))
+
+
 def test_edge_statistics_see_no_held_out_link(job, tmp_path):
     rows = [[*pair, 1000 if k < 15 else k % 2] for k, pair in enumerate(PAIRS)]
     edges = {"path": table(tmp_path / "e.csv", rows, "source,target,w\n"), "features": "w"}

@@ -74,11 +74,18 @@ def test_features_are_block_diagonal_with_a_constant_for_each_type(papers):
 
 
 def test_standardising_and_encodings_leave_the_blocks_apart(papers):
-    graph = dataset(**papers, standardize=True, encodings={"degree": True})
+    graph = dataset(**papers, standardize=True, encodings={"degree": True, "random_walk": 2, "laplacian": 1})
     features = dense(graph.features)
     np.testing.assert_allclose(features[:4, 0], np.array([-1, 0, 1, 0]) * 1.5**0.5, rtol=1e-6)
     assert features[:, 3].tolist() == [1] * 4 + [0] * 5
-    assert (graph.types.feature_bounds[-1], features.shape[1]) == (10, 12)
+    assert (graph.types.feature_bounds[-1], features.shape[1]) == (10, 15)
+
+
+def test_a_type_without_features_may_take_those_of_its_edges(papers, tmp_path):
+    write(tmp_path / "about.csv", "paper,topic,share\n1,graphs,0.5\n4,graphs,1\n4,1,0.25\n")
+    papers["edge_types"]["about"]["features"] = "share"
+    graph = dataset(**papers, featureless="edges")
+    assert dense(graph.features)[7:, -3:].tolist() == [[0, 0.25, 1], [0, 0.75, 1]]
 
 
 def test_only_the_labelled_type_has_labels_and_a_split(papers):

@@ -65,16 +65,8 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
         meaning["types"] = layout | {"labelled_type": labels.node_type}
     if held_out is not None:
         meaning["links"], report["links"] = asdict(held_out.stored), held_out.lines
-    report |= _topology(counts) | _tables(written, origin) | stored._asdict()
-    report |= {
-        "undirected": graph.undirected,
-        "features_from": ("each type's own and a constant" if graph.is_typed else writer.node_sets[0].features_from)
-        + (", standardised" if config.standardize else ""),
-        "missing_features": sum(x.stats.missing for x in writer.node_sets),
-        "edge_features": sum(x.stats.width for x in writer.edge_sets),
-        "missing_edge_features": sum(x.stats.missing for x in writer.edge_sets),
-        "labels": labels.description,
-    }
+    report |= _topology(counts) | _tables(written, origin) | stored._asdict() | _features(graph, writer, config)
+    report |= {"undirected": graph.undirected, "labels": labels.description}
 
     columns = [x.fitted.columns for x in written]
     identity = json.dumps(meaning).encode() + _content_digest(origin, config, columns, folder)
@@ -151,6 +143,17 @@ def _fitted_to_sets(graph: SourceGraph, writer: SetWriter) -> dict[str, Any]:
         "featureless": nodes.featureless,
         "edge_columns": edges.columns,
         "edge_scaling": edges.scaling,
+    }
+
+
+def _features(graph: SourceGraph, writer: SetWriter, config: DataConfig) -> dict[str, Any]:
+    """Return what the report says of the features of all sets."""
+    source = "each type's own and a constant" if graph.is_typed else writer.node_sets[0].features_from
+    return {
+        "features_from": f"{source}, standardised" if config.standardize else source,
+        "missing_features": sum(x.stats.missing for x in writer.node_sets),
+        "edge_features": sum(x.stats.width for x in writer.edge_sets),
+        "missing_edge_features": sum(x.stats.missing for x in writer.edge_sets),
     }
 
 

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import Field
 
-from gtscale.checked_json import checked_values, require_version, with_checksum
+from gtscale.checked_json import checked_values, with_checksum
 from gtscale.config.data import Encodings
 from gtscale.data.graph_types import Relation, relation_text
 from gtscale.data.transforms.base import Fitted
@@ -119,8 +119,7 @@ class Transforms(Fitted):
     def read(cls, path: Path) -> Self:
         """Read the file that `write` made, or raise `UserError` if it is damaged or of a later version."""
         advice = "Put back a good copy, or delete it so that it is made again from the files of the training graph."
-        with checked_values(path, f"is damaged. {advice}") as values:
-            require_version(path, values["version"], VERSION)
+        with checked_values(path, {"version": VERSION}, f"is damaged. {advice}") as values:
             return cls.model_validate(values)
 
     def write(self, path: Path) -> None:

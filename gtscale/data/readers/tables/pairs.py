@@ -78,7 +78,7 @@ def _add_nodes(nodes: NodeSet, ids: pa.Array, reading: Reading) -> None:
         if (row := pc.index(twins.is_valid(), True).as_py()) >= 0:
             raise UserError(
                 f"The tables of {_KEY} have the id {new[row].as_py()!a}, which the edges spell "
-                f"{nodes.ids[twins[row].as_py()].as_py()!a}. Spell them alike, or set data.integer_ids=true for numbers."
+                f"{nodes.text_ids()[twins[row].as_py()].as_py()!a}. Spell them alike, or set data.integer_ids=true."
             )
         nodes.ids, nodes.count = pa.concat_arrays([nodes.ids, new]), nodes.count + len(new)
         reading.warn(
