@@ -1,5 +1,7 @@
 """`HGTConv` against PyG's, on whole graphs and on typed shards."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch_geometric.nn as pyg
@@ -75,6 +77,8 @@ def test_a_masked_edge_is_an_absent_one():
     masks = kept.split([edges.shape[1] for edges in DATA.edge_index_dict.values()])
     left = {key: edges[:, mask] for (key, edges), mask in zip(DATA.edge_index_dict.items(), masks, strict=True)}
     assert_same(step(ours, DATA, part, edge_dropout=0.4), step(theirs, DATA, left))
+    masked = gtscale.TypedShard(replace(part.flat, edge_mask=kept))
+    assert all(torch.equal(each.edge_mask, mask[each.edges]) for each, mask in zip(masked.values(), masks, strict=True))
 
 
 def test_a_lazy_layer_has_pygs_state_dict_and_initial_ranges():

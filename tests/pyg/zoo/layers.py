@@ -142,6 +142,7 @@ THROUGH_SPMM = {
     "ARMAConv": one(lambda p: pyg.ARMAConv(W, W, num_stacks=2, num_layers=2, dropout=p)),
     "GCN2Conv": Entry(lambda p: pyg.GCN2Conv(W, 0.2), lambda model, x, graph, *_: model(x, x.sin(), graph)),
     "a subclass of GCNConv": one(lambda p: Doubled(W, W, improved=True), weights),
+    "RGCNConv": one(lambda p: pyg.RGCNConv(W, W, num_relations=2), types, dtype=torch.float32),
 }
 IN_CHUNKS = {
     "GATv2Conv with edge features": one(lambda p: pyg.GATv2Conv(W, 2, 3, dropout=p, edge_dim=EDGE_WIDTH), features),
@@ -164,7 +165,7 @@ IN_CHUNKS = {
     "GENConv with BatchNorm": one(lambda p: pyg.GENConv(W, W, edge_dim=EDGE_WIDTH), features),
     "GINEConv with BatchNorm": one(lambda p: pyg.GINEConv(mlp(W, p, "batch_norm"), edge_dim=EDGE_WIDTH), features),
     "GatedGraphConv": one(lambda p: pyg.GatedGraphConv(W, num_layers=2)),
-    "RGCNConv": one(lambda p: pyg.RGCNConv(W, W, num_relations=2), types, dtype=torch.float32),
+    "RGCNConv with max": one(lambda p: pyg.RGCNConv(W, W, num_relations=2, aggr="max"), types, dtype=torch.float32),
     "a user's layer": one(Gated, features),
     "a user's layer, reversed": one(lambda p: Gated(p, **REVERSED), features),
     "a user's layer with self-loops": one(WithLoops),
