@@ -83,7 +83,7 @@ def test_launched_ranks_are_the_ones_compared():
 
 def test_the_sample_is_the_subgraph_of_its_nodes():
     dataset = data.load(small("data.synthetic.edge_features=2").data)
-    x, edge_index, edge_attr, _ = sample_subgraph(dataset, 40, seed=1)
+    x, edge_index, edge_attr, *_ = sample_subgraph(dataset, 40, seed=1)
     nodes = np.array([np.flatnonzero((dataset.features == row).all(1))[0] for row in x.numpy()])
     targets = np.repeat(np.arange(dataset.num_nodes), np.diff(dataset.offsets))
     inside = np.isin(dataset.sources, nodes) & np.isin(targets, nodes)
