@@ -10,14 +10,13 @@ from math import expm1
 from gtscale.agp.cost.edge_sample import Floats
 from gtscale.agp.trace.schema import DenseCall
 from gtscale.agp.workload import Workload
-from gtscale.registry.tasks import LINK_CHUNK_PAIRS
+from gtscale.registry.tasks import LINK_CHUNK_PAIRS, LINK_ROUND_PAIRS
 
 # The bytes of ids that a step keeps, and those that it moves to hash, search and renumber them.
 _PAIR_BYTES, _MOVED_FOR_A_PAIR, _MOVED_FOR_A_LINK = 40, 800, 40
 _KEPT_FOR_AN_EDGE, _KEPT_FOR_A_LINK = 9, 32  # An edge has its link's id, and a link its ends, id and cell.
 # The tensors of pairs × width that a decoder holds for one chunk, and the passes that it makes over such tensors.
 _CHUNK_TENSORS, _CHUNK_PASSES = {"dot": 4, "mlp": 8}, {"dot": 15, "mlp": 30}
-_EVALUATED_PAIRS = 2**20  # at a time
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ class LinkCosts:
     def evaluation_bytes(self) -> float:
         """The peak of scoring the held-out links, at which the model holds only its outputs."""
         workload = self.workload
-        pairs = min(workload.held_out_links * (1 + workload.config.train.eval_negatives) / self.ranks, _EVALUATED_PAIRS)
+        pairs = min(workload.held_out_links * (1 + workload.config.train.eval_negatives) / self.ranks, LINK_ROUND_PAIRS)
         return 2 * self._table_bytes(pairs) + _PAIR_BYTES * pairs
 
     def kept_bytes(self, edges: Floats) -> Floats | float:
