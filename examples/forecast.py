@@ -135,6 +135,8 @@ def main() -> None:
     parser.add_argument("--strategy", default="gp-halo")
     parser.add_argument("--sample-groups", type=int, default=1, help="Each group of ranks takes other windows.")
     args = parser.parse_args()
+    if not all((args.folder / name).is_file() for name in ("los_adj.csv", "los_speed.csv")):
+        parser.error(f"{args.folder} must hold los_adj.csv and los_speed.csv")
     if "RANK" in os.environ:
         dist.init_process_group("gloo")
 

@@ -7,8 +7,6 @@ heads `part.head_slice(heads)`, and every rank must make the same calls in the s
 Any tensor may begin with an axis of samples. One that does not is shared by all samples.
 """
 
-from typing import overload
-
 import torch
 from torch import Tensor
 
@@ -19,14 +17,22 @@ from gtscale.kernels.graph import Graph
 from gtscale.parallel import chunked_attention, samples
 from gtscale.parallel.block import Projection
 from gtscale.parallel.edge_sums import in_degrees, sum_edges  # noqa: F401 (gtscale 0.1.0 has them here)
+from gtscale.parallel.operands import autocast as autocast
+from gtscale.parallel.operands import (
+    autocast_type,
+    check_edge_tensor,
+    edge_bias,
+    edge_operands,
+    edge_weights,
+    node_operands,
+    own_heads,
+)
+from gtscale.parallel.operands import compute_type as compute_type
 from gtscale.parallel.samples import Operands, count_samples, per_sample
 from gtscale.parallel.shard import Shard, as_shard
 from gtscale.parallel.sources import at_targets
 from gtscale.parallel.unfused_attention import unfused_attention
 
-_STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-# Beside a bias this low, fp32 would lose a node's scores and their log-sum-exp, by which ranks join their edges.
-_MASKING_BIAS = -1e6
 # As with torch's own functions, a tensor subclass sees the whole call. Converted models rely on it.
 _overridable = torch.overrides.wrap_torch_function(
     lambda *args, **kwargs: [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
@@ -105,8 +111,8 @@ def sddmm(q: Tensor, k: Tensor, graph: Graph | Shard) -> Tensor:
         tensor([18., 36.])
     """
     part = as_shard(graph)
-    q, k = _operands(part, q, k=k)
-    dtype = sum_type(q.dtype) if _autocast_type(q) else q.dtype
+    q, k = node_operands(part, q, k=k)
+    dtype = sum_type(q.dtype) if autocast_type(q) else q.dtype
     if (count := count_samples(q=(q, 3), k=(k, 3))) is None:
         q, k = part.ends_to_block(q, k)
         return part.block.sddmm(q, k, dtype)
@@ -165,11 +171,11 @@ def spmm(weights: Tensor, v: Tensor, graph: Graph | Shard) -> Tensor:
         tensor([0., 0., 4.])
     """
     part = as_shard(graph)
-    (v,) = _operands(part, None, v=v)
+    (v,) = node_operands(part, None, v=v)
     heads, dim = v.shape[-2:]
     share = part.head_slice(heads)
     check_edge_tensor(part, "weights", weights, share.stop - share.start, per_sample=True)
-    count, weights = count_samples(weights=(weights, 2), v=(v, 3)), _edge_weights(part, weights, v.dtype)
+    count, weights = count_samples(weights=(weights, 2), v=(v, 3)), edge_weights(part, weights, v.dtype)
     (v,) = part.sources.to_block(v if count is None else samples.as_channels(per_sample(v, count, 3)))
     if count is None or weights.dim() == 2:
         out = part.block.spmm(weights, v)
@@ -205,8 +211,8 @@ def attend(
     It returns the weighted sums of `v` and, for dot scores with edge features, those of `edge_attr`. With GATv2's
     `att`, which is `[1, heads, dim]`, `v` must be `k` and the kernel must be fused.
     """
-    q, k, v = _operands(part, q, k=k, v=v)
-    given = Operands(q, k, v, edge_query, att, _bias(part, q, bias), projection)
+    q, k, v = node_operands(part, q, k=k, v=v)
+    given = Operands(q, k, v, edge_query, att, edge_bias(part, q, bias), projection)
     count, scoring = _count_samples(given), _scoring(q, scale, negative_slope, dropout)
     results = [
         _attend(operands, part, scoring, edge_attr, key, fused)
@@ -231,7 +237,7 @@ def attention_weights(
     att: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the edges into this rank's nodes by global ids, and the `[edges, heads]` weights that `attend` uses."""
-    q, k = _operands(part, q, k=k)
+    q, k = node_operands(part, q, k=k)
     given = Operands(q, k, k, edge_query, att)
     count, scoring = _count_samples(given), _scoring(q, scale, negative_slope, dropout)
     results = [
@@ -249,36 +255,13 @@ def aggregate(x: Tensor, part: Shard, weights: Tensor | None = None) -> Tensor:
     if x.dim() == 3:
         sums = aggregate(x.movedim(0, 1).flatten(1), part, weights)
         return samples.joined([sums], len(x), x.shape[2])
-    (x,) = _operands(part, None, x=x[..., None])
+    (x,) = node_operands(part, None, x=x[..., None])
     if weights is not None:
         weights = weights[:, None]
         check_edge_tensor(part, "edge_weight", weights, 1)
     (channels,) = part.sources.to_block(x)
-    out = part.block.spmm(_edge_weights(part, weights, x.dtype), channels.transpose(1, 2))
+    out = part.block.spmm(edge_weights(part, weights, x.dtype), channels.transpose(1, 2))
     return part.to_owners(out.transpose(1, 2), x.shape[1])[..., 0]
-
-
-def autocast(x: Tensor) -> Tensor:
-    """Return `x` in the type that autocast computes in."""
-    return x.to(compute_type(x))
-
-
-def compute_type(x: Tensor) -> torch.dtype:
-    """Return the type in which autocast would multiply `x`."""
-    return _autocast_type(x) or x.dtype
-
-
-def check_edge_tensor(part: Shard, name: str, x: Tensor, width: int | None, per_sample: bool = False) -> None:
-    """Raise unless `x` is a floating-point `[edges, width]` tensor on the shard's device. None allows any width.
-
-    With `per_sample` it may begin with an axis of samples.
-    """
-    edges = part.block.num_edges
-    if x.dim() not in (2, 2 + per_sample) or x.shape[-2] != edges or width not in (None, x.shape[-1]):
-        hint = "" if part.partition is None else " (a shard takes the rows part.edges)"
-        wanted = f"[{edges} edges, {'heads' if width is None else width}]"
-        raise ValueError(f"{name} must be {wanted}, not {list(x.shape)}{hint}")
-    _check_operand(part, name, x)
 
 
 def _attend(
@@ -287,7 +270,7 @@ def _attend(
     """Compute `attend` for operands without an axis of samples."""
     q, k, v, edge_query, att, bias, projection, _ = operands
     heads, scoring = q.shape[1], _on_this_rank(scoring, operands, part)
-    edge_query, edge_attr = _edge_operands(part, q, edge_query, edge_attr)
+    edge_query, edge_attr = edge_operands(part, q, edge_query, edge_attr)
     edges = Edges(edge_attr, part.edge_mask, None if key is None else part.global_edge_ids, bias)
     is_plain = all(x is None for x in (key, att, *edges))
     if fused and is_plain and chunked_attention.applies_to(part):
@@ -296,7 +279,7 @@ def _attend(
         v = k.new_empty(len(k), heads, 0)
     # The queries travel apart, so that an edge gathers a key and a value with nothing between them.
     (k, v), (q,) = part.sources.to_block(k, v), part.to_block(q)
-    nodes = Nodes(q, k, v, edge_query, key, _own_heads(part, att, q.dtype))
+    nodes = Nodes(q, k, v, edge_query, key, own_heads(part, att, q.dtype))
     if fused:
         out, edge_out = part.block.attention(nodes, edges, scoring, projection)
     else:
@@ -310,39 +293,15 @@ def _weights(
 ) -> tuple[Tensor, Tensor]:
     """Compute `attention_weights` for operands without an axis of samples."""
     heads, scoring = operands.q.shape[1], _on_this_rank(scoring, operands, part)
-    edge_query, edge_attr = _edge_operands(part, operands.q, operands.edge_query, edge_attr)
+    edge_query, edge_attr = edge_operands(part, operands.q, operands.edge_query, edge_attr)
     q, k = part.ends_to_block(operands.q, operands.k)
-    nodes = Nodes(q, k, k[..., :1], edge_query, key, _own_heads(part, operands.att, q.dtype))
+    nodes = Nodes(q, k, k[..., :1], edge_query, key, own_heads(part, operands.att, q.dtype))
     edges = Edges(edge_attr, part.edge_mask, part.global_edge_ids)
     return at_targets(unfused_attention(part.block, nodes, edges, scoring)[1], heads, part)
 
 
 def _count_samples(given: Operands) -> int | None:
     return count_samples(q=(given.q, 3), k=(given.k, 3), v=(given.v, 3), bias=(given.bias, 2))
-
-
-def _autocast_type(x: Tensor) -> torch.dtype | None:
-    kind = x.device.type
-    on = kind != "meta" and torch.is_autocast_enabled(kind) and x.dtype != torch.float64
-    return torch.get_autocast_dtype(kind) if on else None
-
-
-def _operands(part: Shard, q: Tensor | None, **sources: Tensor) -> list[Tensor]:
-    """Check node tensors against the graph and each other, and cast them as autocast asks."""
-    named = sources if q is None else {"q": q, **sources}
-    for name, x in named.items():
-        nodes = part.num_nodes if name == "q" else part.num_sources
-        if x.dim() not in (3, 4) or x.shape[-3] != nodes or x.shape[-1] == 0:
-            raise ValueError(f"{name} must be [{nodes} nodes, heads, dim], after any samples, not {list(x.shape)}")
-        _check_operand(part, name, x)
-    tensors = [autocast(x) for x in named.values()]
-    for name, x in zip(named, tensors, strict=True):
-        first = tensors[0]
-        if x.dtype != first.dtype:
-            raise TypeError(f"{name} is {x.dtype}, but q is {first.dtype}")
-        if x.shape[-2] != first.shape[-2] or (name == "k" and x.shape[-1] != first.shape[-1]):
-            raise ValueError(f"{name} has [heads, dim] = {list(x.shape[-2:])}, but q has {list(first.shape[-2:])}")
-    return tensors
 
 
 def _scoring(q: Tensor, scale: float | None, negative_slope: float | None, dropout: float) -> Scoring:
@@ -353,54 +312,3 @@ def _scoring(q: Tensor, scale: float | None, negative_slope: float | None, dropo
 def _on_this_rank(scoring: Scoring, operands: Operands, part: Shard) -> Scoring:
     """Return `scoring` with the global number of the first head that this rank computes."""
     return scoring._replace(first_head=operands.first_head + part.head_slice(operands.q.shape[1]).start)
-
-
-def _edge_operands(
-    part: Shard, q: Tensor, edge_query: Tensor | None, edge_attr: Tensor | None
-) -> tuple[Tensor | None, Tensor | None]:
-    """Check the edge features, and return them and the block's rows of their query in the type of the sums."""
-    if edge_query is None or edge_attr is None:
-        return edge_query, edge_attr
-    check_edge_tensor(part, "edge_attr", edge_attr, edge_query.shape[2])
-    refuse_tangents(edge_query)
-    return part.to_block(edge_query.to(sum_type(q.dtype)))[0], edge_attr.to(sum_type(q.dtype))
-
-
-def _bias(part: Shard, q: Tensor, bias: Tensor | None) -> Tensor | None:
-    """Check an edge bias, and return it as `[edges, this rank's heads]`, after any samples, in the type of the sums."""
-    if bias is None:
-        return None
-    share, bias = part.head_slice(q.shape[-2]), bias[:, None] if bias.dim() == 1 else bias
-    heads = share.stop - share.start
-    check_edge_tensor(part, "bias", bias, 1 if bias.shape[-1:] == (1,) else heads, per_sample=True)
-    bias = bias.to(sum_type(q.dtype))
-    return bias.masked_fill(bias <= _MASKING_BIAS, -torch.inf).expand(*bias.shape[:-1], heads).contiguous()
-
-
-def _own_heads(part: Shard, att: Tensor | None, storage: torch.dtype) -> Tensor | None:
-    """Return this rank's heads of GATv2's `att`, in the type of the sums."""
-    if att is None:
-        return None
-    _check_operand(part, "att", att)
-    return att[:, part.head_slice(att.shape[1])].to(sum_type(storage))
-
-
-def _check_operand(part: Shard, name: str, x: Tensor) -> None:
-    refuse_tangents(x)
-    if x.dtype not in _STORAGE_TYPES:
-        raise TypeError(f"{name} must be fp32, bf16, fp16 or fp64, not {x.dtype}")
-    if x.device != part.device:
-        raise ValueError(f"{name} is on {x.device}, but the graph is on {part.device}: move one with .to()")
-
-
-@overload
-def _edge_weights(part: Shard, weights: Tensor, storage: torch.dtype) -> Tensor: ...
-@overload
-def _edge_weights(part: Shard, weights: Tensor | None, storage: torch.dtype) -> Tensor | None: ...
-def _edge_weights(part: Shard, weights: Tensor | None, storage: torch.dtype) -> Tensor | None:
-    """Return the weights in a type that kernels take beside `storage`, with 0 for dropped edges."""
-    if weights is not None and weights.dtype != storage:
-        weights = weights.to(sum_type(storage))
-    if part.edge_mask is None:
-        return weights
-    return part.edge_mask[:, None].to(storage) if weights is None else weights * part.edge_mask[:, None]

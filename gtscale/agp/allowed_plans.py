@@ -53,7 +53,7 @@ def rank_counts(most: int, per_host: int) -> list[int]:
 def rank_counts_for(workload: Workload, most: int, per_host: int) -> list[int]:
     """Return `rank_counts`, or else one rank and the number that the user's `parallel.assignment` is made for."""
     counts, path = rank_counts(most, per_host), workload.config.parallel.assignment
-    if path is None or workload.dataset is None:
+    if path is None or workload.dataset is None or workload.precomputes:
         return counts
     from gtscale.partition.assignment import read_assignment
 

@@ -64,7 +64,7 @@ class Workload:
         return LAYERS[self.config.model.conv]
 
     @property
-    def reads_types(self) -> bool:
+    def has_typed_layer(self) -> bool:
         """Whether the job trains a built-in model that tells types apart."""
         return self.built_in and self.layer.typed
 

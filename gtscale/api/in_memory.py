@@ -17,7 +17,8 @@ import pyarrow.parquet
 
 from gtscale.cache import cache_folder
 from gtscale.config import Config
-from gtscale.config.data import TYPE_NAME, LinkTables
+from gtscale.config.data import TYPE_NAME
+from gtscale.config.tables import LinkTables
 from gtscale.data import save_pyg
 from gtscale.data.messages import frame_name, with_frame_names
 from gtscale.errors import UserError, as_user_error, explain_os_errors

@@ -56,7 +56,8 @@ def shard(  # type: ignore[misc]
         partition: "balanced", "equal", "locality", "metis", "clusters", or the rank of each node, `[nodes]`. In a
             bipartite graph those nodes are the targets, or the sources if `targets` is given. A typed graph takes a
             dict with the ranks of each node type.
-        device: Where the shard lives, by default where the graph does. A prepared graph is on the CPU.
+        device: Where the shard lives, by default where `sources` or `targets` does, or else the graph. A prepared
+            graph is on the CPU.
         head_groups: For "gp-2d", how many ranks share a node group's heads.
         send_inputs: Send a layer's input and project K and V on arrival, for half the bytes.
         wire: `torch.bfloat16` rounds what is sent between ranks. Sums stay fp32.
@@ -64,7 +65,7 @@ def shard(  # type: ignore[misc]
             planner prices the built-in model, with `heads` heads of 16 channels.
         sources: Another shard, whose nodes are this graph's sources. They keep their owners and their order.
         targets: The same for the targets. If a graph has as many sources as targets, either of the two serves for
-            both, unless `partition` is given too.
+            both, unless `partition` gives the other end's nodes their ranks.
         sample_groups: Into how many groups of consecutive ranks to divide the job. Each group holds the whole graph
             between its ranks, and takes the samples `part.samples`. It defaults to the number that `sources` or
             `targets` has, or else to 1.
@@ -103,6 +104,7 @@ def shard(  # type: ignore[misc]
     for name, other in {"sources": sources, "targets": targets}.items():
         if other is not None:
             group, sample_groups = _ranks_of(other, name, group, sample_groups)
+            device = other.device if device is None else device
             request = request._replace(**{name: other.partition})  # type: ignore[arg-type]
     request = request._replace(sample_groups=1 if sample_groups is None else sample_groups)
     collectives, device = strategies.agree(graph, request, group, device)

@@ -30,7 +30,7 @@ def open_new_graph(config: Config, run: SavedRun) -> Dataset:
         )
     if config.model.class_ is not None and (table := _node_table(make_model(config, sizes), sizes)):
         raise UserError(
-            f"The model's {table} has a row for each of the {sizes.nodes:,} nodes of the training graph, so it cannot "
+            f"The model's {table[0]} has a row for each of the {table[1]} of the training graph, so it cannot "
             "carry over to a new graph. Train a model without it."
         )
     dataset = load_new(config.data, run.preprocessing.transforms)
@@ -48,14 +48,18 @@ def _split_key(dataset: Dataset) -> str:
     return "data.nodes.split" if dataset.types is None else f"data.node_types.{dataset.types.labelled_type}.split"
 
 
-def _node_table(model: nn.Module, sizes: ModelSizes) -> str | None:
-    """Return the name of an embedding, or of a tensor of the user's own, whose rows are the training graph's nodes."""
+def _node_table(model: nn.Module, sizes: ModelSizes) -> tuple[str, str] | None:
+    """Return the name of an embedding or a tensor of the user's own with a row for each node, and which nodes."""
+    types = sizes.types
+    of_one_type = dict(zip(types["counts"], types["node_types"], strict=True)) if types else {}
     for prefix, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.ParameterList | nn.ParameterDict) or not _is_library_layer(module):
             tensors = *module.named_parameters(prefix, recurse=False), *module.named_buffers(prefix, recurse=False)
             for name, tensor in tensors:
                 if tensor.shape[:1] == (sizes.nodes,):
-                    return name
+                    return name, f"{sizes.nodes:,} nodes"
+                if tensor.dim() == 2 and len(tensor) in of_one_type:
+                    return name, f"{len(tensor):,} {of_one_type[len(tensor)]!r} nodes"
     return None
 
 

@@ -42,6 +42,8 @@ class BatchNorm(nn.BatchNorm1d):
         Returns:
             A tensor of the shape of `x`.
         """
+        if x.dim() not in (2, 3):
+            raise ValueError(f"x must be [nodes, channels] or [samples, nodes, channels], not {list(x.shape)}")
         ranks = part if isinstance(part, Collectives) else as_shard(part).job
         if x.dim() == 3:
             return self.forward(x.flatten(0, 1), ranks).view(x.shape)

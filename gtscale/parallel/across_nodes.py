@@ -15,6 +15,7 @@ from torch.distributed import ReduceOp
 from gtscale.kernels.backend import sum_type
 from gtscale.kernels.graph import Graph
 from gtscale.parallel.shard import Shard, as_shard, node_axis
+from gtscale.parallel.user_frames import warn_at_caller
 from gtscale.runtime.collectives import Collectives
 
 Reduction = Literal["sum", "mean", "max", "min"]
@@ -55,8 +56,10 @@ def reduce(x: Tensor, part: Graph | Shard, op: Reduction = "sum", *, samples: bo
         raise ValueError("reduce needs a tensor of [rows, ...], not a scalar")
     if op == "mean" and not x.is_floating_point():
         raise TypeError(f"the mean needs a floating-point tensor, not {x.dtype}")
-    axis = node_axis(x, samples)
-    out = reduce_dims(x, (axis,), op, _with_every_row(part).collectives).squeeze(axis)
+    part, axis = _with_every_row(part), node_axis(x, samples)
+    if not samples and x.dim() > 2 and x.shape[1] == part.num_nodes != len(x):
+        warn_at_caller(f"reduce takes the first axis of {list(x.shape)} as rows. For samples, pass samples=True")
+    out = reduce_dims(x, (axis,), op, part.collectives).squeeze(axis)
     return out.to(x.dtype) if x.is_floating_point() else out
 
 
@@ -90,7 +93,8 @@ def fetch(z: Tensor, ids: Tensor, part: Graph | Shard, *, samples: bool = False)
         return fetch(z.movedim(0, 1), ids, part).movedim(ids.dim(), 0)
     part = _with_every_row(part)
     if z.dim() == 0 or len(z) != part.num_nodes:
-        raise ValueError(f"fetch needs this rank's {part.num_nodes} rows, not the shape {list(z.shape)}")
+        hint = ": for samples, pass samples=True" if not samples and z.shape[1:2] == (part.num_nodes,) else ""
+        raise ValueError(f"fetch needs this rank's {part.num_nodes} rows, not the shape {list(z.shape)}{hint}")
     if ids.numel() and ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
     bounds = [0, part.num_nodes] if part.partition is None else part.partition.bounds

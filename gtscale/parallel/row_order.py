@@ -39,7 +39,7 @@ def note_use(partition: Partition | None, group: object) -> None:
         warn_at_caller(
             f"two shards of {partition.bounds[-1]:,} nodes are used together, but their rows belong to different "
             "nodes. If a tensor passes from one to the other, give both the same partition: make the second with "
-            "sources=first and targets=first"
+            "sources= or targets= set to the first, or to its .sources if these nodes are its sources"
         )
 
 

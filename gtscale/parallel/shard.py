@@ -179,7 +179,8 @@ class Shard:
         """
         axis = node_axis(rows, samples)
         if rows.shape[axis] != self.num_nodes:
-            raise ValueError(f"gather needs this rank's {self.num_nodes} rows, not {rows.shape[axis]}")
+            hint = ": for samples, pass samples=True" if not samples and rows.shape[1:2] == (self.num_nodes,) else ""
+            raise ValueError(f"gather needs this rank's {self.num_nodes} rows, not {rows.shape[axis]}{hint}")
         if rows.requires_grad and torch.is_grad_enabled():
             warn_at_caller(
                 "part.gather passes no gradient back to these rows. To train through other ranks' rows, use "

@@ -82,7 +82,12 @@ class Request(NamedTuple):
     @property
     def partition_spec(self) -> str | NDArray[np.integer]:
         """The name of a method, or the rank of each node as an array."""
-        return self.partition if isinstance(self.partition, str) else torch.as_tensor(self.partition).cpu().numpy()
+        if isinstance(self.partition, str):
+            return self.partition
+        try:
+            return torch.as_tensor(self.partition).cpu().numpy()
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError("partition must name a method, or be one vector with a rank for each node") from error
 
 
 def shard(graph: Graph, request: Request, group: dist.ProcessGroup | None, device: torch.device | None = None) -> Shard:
@@ -110,7 +115,7 @@ def agree(
     require_same(job, device, given)  # It comes first, so that no rank raises alone afterwards.
     if request.wire not in (None, torch.bfloat16):
         raise ValueError(f"wire must be None or torch.bfloat16, not {request.wire}")
-    if type(groups := request.sample_groups) is not int or groups < 1 or job.size % groups:
+    if not isinstance(groups := request.sample_groups, int | np.integer) or groups < 1 or job.size % groups:
         raise ValueError(f"sample_groups must divide the {job.size} ranks, and {groups!r} does not")
     for name, shared, count in zip(("sources", "targets"), request.shared, _sizes(graph), strict=True):
         if shared is not None and shared.bounds[-1] != count:
@@ -119,6 +124,12 @@ def agree(
             )
     if None not in request.shared and not request.has_default_partition:
         raise ValueError("partition has nothing left to divide when both sources and targets are given")
+    is_square = len(set(_sizes(graph))) == 1
+    if is_square and any(request.shared) and isinstance(how, str) and not request.has_default_partition:
+        raise ValueError(
+            f"the graph has as many sources as targets, so the shard that is given serves for both, and {how!r} has "
+            "nothing left to divide. Leave out partition. If the ends are two sets of nodes, give a shard for each"
+        )
     return job, device
 
 
@@ -127,9 +138,9 @@ def shard_as_requested(graph: "Graph | Dataset", request: Request, job: Collecti
     host, collectives = host_graph(graph), split(job, request.sample_groups, device)
     layout, sources, targets = choose_layout(graph, host, request, job, device)
     for side, shared in zip((sources, targets), request.shared, strict=True):
-        if shared is None and side not in request.shared:
+        if shared is None and side not in request.shared:  # It is new, and not the one given for the other end.
             row_order.watch(side)
-    is_bipartite = not sources.same_as(targets)
+    is_bipartite = sources is not targets  # Equal partitions would not do, as on one rank they always are.
     if is_bipartite and sources.bounds[-1] == targets.bounds[-1]:
         row_order.tell_apart(sources, targets)
     all_groups = None if collectives is job else job
@@ -158,8 +169,9 @@ def one_node_set(graph: "Graph | Dataset", request: Request) -> bool:
     """Tell whether one partition is to serve as that of both the sources and the targets."""
     sources, targets = request.shared
     if sources is not None and targets is not None:
-        return sources.same_as(targets)
-    return len(set(_sizes(graph))) == 1 and (sources is targets or request.has_default_partition)
+        return sources is targets
+    neither_is_given = sources is None and targets is None
+    return len(set(_sizes(graph))) == 1 and (neither_is_given or request.has_default_partition)
 
 
 def _sizes(graph: "Graph | Dataset") -> tuple[int, int]:

@@ -68,7 +68,13 @@ def _columns(table: Table) -> tuple[str, str | None]:
 
 
 def _row_of_each_node(batches: list[Batch], column: str, dataset: Dataset) -> Array:
-    given, ids = distinct_ids(batches, column), dataset.ids().cast(pa.large_string())
+    ids = dataset.ids().cast(pa.large_string())
+    if dataset.types is not None and len(ids.unique()) < len(ids):
+        raise UserError(
+            f"{batches[0].path} names nodes by id, but the node types of {dataset.name} share ids. Give only the "
+            f"ranks, in node order, with the types in the order {quoted_list(dataset.types.node_types)}."
+        )
+    given = distinct_ids(batches, column)
     rows = pc.index_in(ids, given)
     if len(ids) - rows.null_count < len(given):
         position = pc.index(pc.is_in(given, ids), False).as_py()

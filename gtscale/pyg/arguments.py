@@ -68,7 +68,7 @@ def mark_by_size(arguments: Arguments, tensors: list[Tensor], forward: ForwardPa
             refuse(
                 f"an input of {len(x)} rows could belong to either of two sets of nodes, as this rank has that many of "
                 "both",
-                "Shard one typed graph and pass the features in a dict, or write the model with gtscale.nn's layers",
+                "Pass the two as one pair (sources, targets), or shard one typed graph and pass the features in a dict",
             )
         of_edges = next((each for each in (forward, *passes.values()) if each.edges.size == len(x)), None)
         if of_edges and (not owners or (place and _holds_edges(x, arguments, forward))):

@@ -181,7 +181,7 @@ def _refuse_if_wrong(module: nn.Module) -> None:
             raise ValueError("has hooks, or is being explained. Add hooks after converting")
         if "forward" in vars(module):
             raise ValueError("has had its forward replaced. Override it in a subclass")
-    if _pyg() is None or isinstance(module, _pyg().Linear | _pyg().HeteroLinear):
+    if _pyg() is None or isinstance(module, _pyg().Linear | _pyg().HeteroLinear | _pyg().HeteroDictLinear):
         return
     if isinstance(module, _pyg().GPSConv) and module.attn_type == "multihead":
         raise ValueError(f"has dense attention over all nodes, which no rank holds. {DENSE_ADVICE}")

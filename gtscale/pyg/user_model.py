@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from inspect import signature
 from typing import Any
 
@@ -181,16 +181,20 @@ class _CallAdapter:
 class _DictsAdapter(_CallAdapter):
     """The adapter of a model that takes `x_dict` and `edge_index_dict`."""
 
+    # This rank's nodes of each type, noted before the call, since a model may change the `x_dict` that it is given.
+    counts: dict[str, int] = field(default_factory=dict)
+
     def _arguments(self, _: nn.Module, args: tuple[Any, ...], kwargs: Any) -> tuple[Any, dict[str, Any]]:
         x, part, *_edge_attr = args
         assert self.sizes.types is not None
+        self.counts.update(part.type_counts)
         x_dict, typed = as_dicts(x.to_dense() if isinstance(x, SparseFeatures) else x, part, self.sizes.types)
         return (x_dict, edge_index_of(typed) if self.for_pyg else typed), {}
 
     def _outputs(self, _: nn.Module, args: tuple[Any, ...], kwargs: Any, out: Any) -> Tensor:
         """Take a dict by node type, or one tensor if the task reads only one type."""
         assert self.sizes.types is not None
-        wanted, counts = self.sizes.types["output_types"], {name: len(x) for name, x in args[0].items()}
+        wanted, counts = self.sizes.types["output_types"], self.counts
         if not isinstance(out, Mapping):
             out = {wanted[0]: out} if len(wanted) == 1 else {}
         if any(out.get(name) is None for name in wanted):

@@ -12,6 +12,7 @@ import torch
 
 from gtscale.errors import UserError
 from gtscale.kernels.dispatch import backend_for
+from gtscale.models.graph_types import precomputes
 from gtscale.parallel.replicas import sync_parameters
 from gtscale.runs.checkpoint import Best, Checkpoint, Tensors, snapshot, strip_prefix
 from gtscale.runs.folder import RunFolder
@@ -83,7 +84,7 @@ class TrainingLoop:
                 if race.advance():
                     self._outliers = OutlierDetector()
                 continue
-            if trainer.config.parallel.rebalance:
+            if trainer.config.parallel.rebalance and not precomputes(trainer.config):
                 balancer = balancer or Balancer(trainer)
                 if balancer.observe(costs, settings.epochs - epoch):
                     console.info(f"rebalanced: the ranks now hold {trainer.data.partition.counts} nodes")

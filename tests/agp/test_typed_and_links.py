@@ -116,4 +116,4 @@ def test_a_named_set_that_is_absent_is_planned_for_links_but_not_for_types(agp, 
 
 def test_a_users_typed_model_is_refused_by_name(agp, typed_job):
     status, _, err = agp("plan", typed_job, "model.class=torch.nn:Identity", "--cluster", "h100-nvlink")
-    assert status != 0 and "cannot yet follow a model.class on a typed graph" in err
+    assert status != 0 and "prices only the built-in models" in err

@@ -69,6 +69,26 @@ def test_a_step_is_that_of_one_rank(job, words, layouts):
     assert_same_on(layouts, lambda ranks, line: on_trainers(load_config(job, line.split()), ranks, gradients), words)
 
 
+def test_a_model_may_edit_the_dict_that_it_is_given(job):
+    def outputs(name, ranks):
+        config = load_config(job, [f"{NETS}:{name}", "parallel.strategy=gp-halo"])
+        return on_trainers(config, ranks, gradients)[0]["outputs"]
+
+    expected = outputs("LeavesItsInput", 1)
+    for ranks in (1, 3):
+        assert_near(outputs("EditsItsInput", ranks), expected, 2e-5)
+
+
+def test_a_table_of_one_types_nodes_cannot_carry_over_to_a_new_graph(command, job):
+    assert command(f"gtscale train {job} {NETS}:EditsItsInput train.epochs=1 {ALONE} output=run").status == 0
+    assert "has a row for each of the 25 'author' nodes" in command("gtscale predict run --new-graph").err
+
+
+def test_an_assignment_by_ids_that_types_share_is_refused(command, job):
+    Path("ranks.csv").write_text("id,rank\n" + "".join(f"{paper},0\n" for paper in range(40)))
+    assert "share ids" in command(f"agp plan {job} parallel.assignment=ranks.csv --cluster h100-nvlink").err
+
+
 def test_a_step_on_links_is_that_of_one_rank(tmp_path):
     job = link_graphs.typed_job(tmp_path)
     words = "model.conv=hgt train.edge_dropout=0.2"

@@ -49,3 +49,23 @@ class TakesData(LazyHetero):
 class CountsRows(LazyHetero):
     def forward(self, x_dict, edge_index_dict):
         return self.conv(x_dict, edge_index_dict)["paper"] * len(x_dict["paper"])
+
+
+class EditsItsInput(nn.Module):
+    """Takes the authors out of the dict that it is given, and puts a table with all of them at its end."""
+
+    def __init__(self, in_channels, out_channels, metadata, num_nodes_dict):
+        super().__init__()
+        self.inputs = pyg.HeteroDictLinear(in_channels | {"author": 8}, 8)
+        self.authors = nn.Embedding(num_nodes_dict["author"], 8)
+        self.conv, self.head = pyg.HGTConv(8, 8, metadata, heads=2), nn.Linear(8, out_channels)
+
+    def forward(self, x_dict, edge_index_dict):
+        del x_dict["author"]
+        x_dict["author"] = self.authors.weight
+        return self.head(self.conv(self.inputs(x_dict), edge_index_dict)["paper"])
+
+
+class LeavesItsInput(EditsItsInput):
+    def forward(self, x_dict, edge_index_dict):
+        return super().forward(dict(x_dict), edge_index_dict)

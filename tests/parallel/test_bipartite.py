@@ -208,6 +208,8 @@ def test_a_square_graph_may_join_two_sets():
         sources = nodes_of(9, group)
         part = gtscale.shard(graph, "gp-halo", sources=sources, partition=torch.arange(9) % 3)
         assert part.nodes.tolist() == list(range(group.rank(), 9, 3))
+        with pytest.raises(ValueError, match="serves for both"):
+            gtscale.shard(graph, targets=sources, partition="locality")
         assert_same(step(layer, part), expected)
         with pytest.raises(ValueError, match="needs a layer that takes the pair"):
             gtscale.nn.GCNConv(2, 2)(randn(3, 2), part)
@@ -238,6 +240,13 @@ def test_partitions_that_read_the_edges_keep_the_two_ends_together(method, given
         assert (sources, targets) == (200, 50) and remote_edges < 40  # By ids, 200 would be remote.
 
 
+def test_two_sets_of_nodes_stay_apart_where_their_partitions_happen_to_be_equal():
+    graph = gtscale.Graph.from_edge_index(torch.tensor([[0, 1], [1, 0]]), 2)
+    first, second = nodes_of(2, None), nodes_of(2, None)
+    assert gtscale.shard(graph, sources=first, targets=second).source_side is not None
+    assert gtscale.shard(graph, sources=first, targets=first).source_side is None
+
+
 def test_what_cannot_be_sharded_is_named():
     sources, targets = nodes_of(SOURCES, None), nodes_of(TARGETS, None)
     of_two = run_ranks(2, lambda group: nodes_of(SOURCES, group))[0]
@@ -247,6 +256,7 @@ def test_what_cannot_be_sharded_is_named():
         ({"sources": sources, "targets": targets, "partition": "metis"}, "nothing left to divide"),
         ({"sources": of_two, "targets": targets}, "belongs to another process group"),
         ({"targets": targets, "partition": [0] * TARGETS}, "each of the 17 nodes"),
+        ({"partition": (torch.zeros(SOURCES), torch.zeros(TARGETS))}, "one vector with a rank for each node"),
         ({"targets": targets, "partition": "best"}, "partition must be one of"),
     ]:
         with pytest.raises(ValueError, match=message):

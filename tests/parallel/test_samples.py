@@ -265,6 +265,11 @@ def test_wrong_shapes_are_named():
         (lambda: gtscale.nn.Dropout()(x, part), "pass samples=True"),
         (lambda: gtscale.reduce(randn(NODES), part, samples=True), r"needs a tensor of \[samples, rows, ...\]"),
         (lambda: gtscale.shard(GRAPH, sample_groups=2), "sample_groups must divide the 1 ranks"),
+        (lambda: part.gather(x), "pass samples=True"),
+        (lambda: gtscale.fetch(x, part.nodes, part), "pass samples=True"),
+        (lambda: BatchNorm(4)(x, part), r"x must be \[nodes, channels\] or"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+    with pytest.warns(UserWarning, match="pass samples=True"):
+        gtscale.reduce(x, part)

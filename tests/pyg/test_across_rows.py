@@ -264,6 +264,16 @@ def test_tables_and_row_numbers_on_one_rank_in_a_new_order():
     ):
         assert_near(step(convert(Applies(function)), part)[0], step(Applies(function))[0])
     assert_near(step(convert(Applies(flat_index)), gtscale.shard(GRAPH))[0], step(Applies(flat_index))[0])
+    ids = torch.tensor([3, 7])
+    for by_position in (
+        lambda x, g: x + x[ids].sum(0),
+        lambda x, g: x + x[0],
+        lambda x, g: x + x.narrow(0, 0, 5).sum(0),
+        lambda x, g: x + F.embedding(ids, x).sum(0),
+        lambda x, g: x.index_fill(0, ids, 0),
+        lambda x, g: x.cumsum(0),
+    ):
+        assert "goes by the rows' positions" in warnings_of(partial(step, convert(Applies(by_position)), part))
     assert "ambiguous in which order" in warnings_of(lambda: step(convert(Applies(lambda x, g: x * TABLE)), part))
 
 

@@ -64,7 +64,8 @@ def sample_edges(dataset: Dataset, by_relation: bool = False) -> EdgeSample:
     starts = range(0, dataset.num_edges + 1, _CHUNK)
     entries = np.concatenate([start + chosen(dataset.sources[start : start + _CHUNK]) for start in starts])
     relations = 0 if types is None else types.edge_relations[entries].astype(np.int64)
-    keys, sources = np.unique(relations << 32 | dataset.sources[entries].astype(np.int64), return_inverse=True)
+    copies = relations << 32 | dataset.sources[entries].astype(np.int64)  # one number for a relation and a source
+    keys, sources = np.unique(copies, return_inverse=True)
     targets = np.searchsorted(dataset.offsets, entries, side="right") - 1
     return EdgeSample(keys & 0xFFFFFFFF, sources, targets, share)
 

@@ -96,6 +96,8 @@ def _cutting(workload: Workload, plan: Plan) -> float:
         cutting += (_CUTTING_ROW_BYTES * size.nodes + 4 * size.edges) / plan.node_groups
     elif workload.edge_features:
         cutting += 8 * size.edges  # The features are copied by their ids.
+    if workload.has_typed_layer:  # Every rank renumbers the sources of all edges as copies.
+        cutting += 4 * size.edges
     return max(_BALANCING_NODE_BYTES * size.nodes, cutting)
 
 

@@ -54,7 +54,7 @@ class Replay:
         symbols: dict[str, Any] = {name: shards.of_ranks(counts) for name, counts in of_groups.items()}
         symbols |= workload.model_symbols(plan.head_groups)
         row_bytes = symbols["own_heads"] * symbols["dim"] * workload.element_bytes
-        reads_every_row = workload.built_in and not (self.prunes or workload.reads_types)
+        reads_every_row = workload.built_in and not (self.prunes or workload.has_typed_layer)
         return symbols | {
             "nodes": shards.nodes,
             "loss_nodes": shards.nodes if reads_every_row else shards.loss_nodes,
@@ -62,7 +62,7 @@ class Replay:
             "labelled": shards.nodes * shards.labelled_share,
             "own": shards.nodes / np.maximum(symbols["rows"], 1),
             "pruned": self.prunes,
-            "directed": not workload.undirected or plan.node_groups > 1 or workload.reads_types,
+            "directed": not workload.undirected or plan.node_groups > 1 or workload.has_typed_layer,
             "packs": self.device == "cuda" and row_bytes < _LINE_BYTES,
         }
 

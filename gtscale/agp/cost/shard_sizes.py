@@ -94,7 +94,7 @@ class ShardCounter:
 
     @cached_property
     def _sample(self) -> edge_sample.EdgeSample:
-        return edge_sample.sample_edges(self._dataset, by_relation=self._workload.reads_types)
+        return edge_sample.sample_edges(self._dataset, by_relation=self._workload.has_typed_layer)
 
     @cached_property
     def _copies(self) -> NDArray[np.int16]:
@@ -116,7 +116,7 @@ class ShardCounter:
         nodes, rows, degrees = np.array(partition.counts, float), np.diff(group_bounds), np.diff(dataset.offsets)
         in_loss = self._workload.loss_nodes
         loss_nodes = sums(in_loss, partition.bounds)
-        copies = sums(self._copies, partition.bounds) if self._workload.reads_types else None
+        copies = sums(self._copies, partition.bounds) if self._workload.has_typed_layer else None
         edges = sums(degrees, group_bounds)
         for_loss = sums(degrees * in_loss, group_bounds) / np.maximum(edges, 1)
         remote, halo, provenance = np.zeros(1), np.zeros((1, 1)), Provenance.MEASURED

@@ -131,7 +131,7 @@ def probe(collectives: Collectives, device: torch.device, workload: Workload, he
 def _sets_of_weights(workload: Workload) -> int:
     """Return about how many times more weights the model has than one node passes through."""
     types = workload.dataset and workload.dataset.types
-    return len(types.node_types) if types and workload.reads_types and not workload.precomputes else 1
+    return len(types.node_types) if types and workload.has_typed_layer and not workload.precomputes else 1
 
 
 class _ComputeSamples:

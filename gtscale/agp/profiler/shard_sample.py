@@ -66,7 +66,7 @@ def sample_shard(workload: Workload, plan: Plan, shards: ShardSizes, share: floa
         remote=np.array([is_remote.sum(), 0.0])[:count],
         for_loss=np.full(count, degrees[in_loss].sum() / max(edges, 1)),
         halo=np.array([[0.0, fetched], [requested, 0]])[:count, :count],
-        copies=np.diff(np.searchsorted(np.unique(sources), bounds)).astype(float) if workload.reads_types else None,
+        copies=np.diff(np.searchsorted(np.unique(sources), bounds)).astype(float) if workload.has_typed_layer else None,
         labelled_share=1.0,
     )
     return ShardSample(sample, Plan(count * groups, plan.parallel), sizes)

@@ -206,7 +206,8 @@ def _shard(workload: Workload, variant: Variant, sample: Sample, peers: AbsentPe
     layout = Layout(strategy, variant.head_groups, variant.send_inputs, wire)
     with_readers, partition = partial(_with_readers, sample.requested, variant.head_groups), Partition(sample.bounds)
     part: Shard
-    if types := stand_in_types(workload) if not workload.precomputes else None:
+    types = stand_in_types(workload)
+    if types is not None and not workload.precomputes:
         flat = make_flat_shard(stand_in_graph(sample.graph, types), partition, layout, peers, device)
         part = LoneFlatShard.of(flat, with_readers)
     else:

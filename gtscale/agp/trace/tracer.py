@@ -172,7 +172,7 @@ def _sample(probe: _Probe, variant: Variant, workload: Workload) -> tuple[Sample
         bounds += list(rows + even_bounds(fetched, groups)[1:])
     row = np.arange(rows)[:, None]
     local = (row + 1 + np.arange(probe.local_degree)) % rows
-    if workload.reads_types and not workload.precomputes:  # Only some of the nodes are sources.
+    if workload.has_typed_layer and not workload.precomputes:  # Only some of the nodes are sources.
         used = np.append(np.arange(probe.sources), nodes + np.arange(probe.other_sources if groups > 1 else 0))
         local = used[local % len(used)]
     remote = rows + (row * remote_degree + np.arange(remote_degree)) % max(fetched, 1)
@@ -195,7 +195,7 @@ def _sample(probe: _Probe, variant: Variant, workload: Workload) -> tuple[Sample
     if workload.precomputes:
         first_nodes = np.arange(rows) < nodes // probe.loss_every
         return replace(sample, in_loss=first_nodes, labelled=probe.sources), values | {"labelled": probe.sources}
-    if workload.reads_types:
+    if workload.has_typed_layer:
         values |= {"copies": probe.sources, "group_copies": len(np.unique(local))}
     return sample, values
 

@@ -26,8 +26,11 @@ def stand_in_types(workload: Workload) -> TypeSizes | None:
     """Return the types for which to build the job's model, or None if it reads a plain graph."""
     dataset = workload.dataset
     if not workload.built_in and dataset is not None and dataset.types is not None:
-        raise Untraceable("The planner cannot yet follow a model.class on a typed graph, only the built-in models.")
-    if not workload.reads_types:
+        raise Untraceable(
+            "On a typed graph, the planner prices only the built-in models. For a rough figure, plan with "
+            "model.conv=hgt in place of model.class."
+        )
+    if not workload.has_typed_layer:
         return None
     types = one_type(workload.size.features, workload.size.nodes) if dataset is None else type_sizes_of(dataset)
     if workload.precomputes:  # Its steps read no edges, and its weights follow the real metapaths.

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from gtscale.config import DataConfig
-from gtscale.config.data import LinkTables
+from gtscale.config.tables import LinkTables
 from gtscale.data.graph_types import relation_text
 from gtscale.data.locate import locate
 from gtscale.data.messages import quoted_list

@@ -115,7 +115,8 @@ class FlatShard(Shard):
                 partition = self.type_partitions[relation[0]]
                 nodes = partition.nodes(*partition.bounds[rank : rank + 2])
                 rows = np.flatnonzero(mask[nodes])
-                table[nodes[rows]] = np.arange(count, count := count + len(rows))
+                table[nodes[rows]] = np.arange(count, count + len(rows))
+                count += len(rows)
                 if rank == self.collectives.rank:
                     own_rows[relation] = None if len(rows) == len(nodes) else torch.from_numpy(rows).to(self.device)
             bounds.append(count)

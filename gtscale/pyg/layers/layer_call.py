@@ -31,7 +31,8 @@ class LayerCall:
         if not nodes or len(graphs) != 1:
             raise UserError(
                 f"{type(layer).__name__} must be called with node features and then a graph. "
-                "A layer that finds its own edges, or takes several graphs, cannot be converted."
+                "A layer that finds its own edges, or takes several graphs, cannot be converted. For a typed graph, "
+                "use HGTConv or HeteroConv."
             )
         graph, first = graphs[0], arguments[nodes[0]]
         sources, targets = (first, first) if isinstance(first, Tensor) else first

@@ -9,7 +9,7 @@ from torch import Tensor
 from gtscale.parallel.across_nodes import fetch
 from gtscale.pyg.rows.marks import OWN_IDS, Call, Computed, Mark, live_mark, row_dim
 from gtscale.pyg.rows.node_tables import own_rows
-from gtscale.pyg.rows.unsafe_ops import lies_at, refuse, refuse_across_rows
+from gtscale.pyg.rows.unsafe_ops import lies_at, refuse, refuse_across_rows, warn_of_order
 
 
 class _Step(NamedTuple):
@@ -81,17 +81,20 @@ def _along_rows(call: Call, entries: list[Any], step: _Step) -> Computed | None:
     picks_only_rows = step.place == 0 and all(other is ... or other == slice(None) for other in entries[1:])
     if not value and picks_only_rows and (fetched := _fetched(call, x, entry)):
         return fetched
+    is_positions = of_entry is None and isinstance(entry, Tensor) and entry.shape == (rows,)
+    takes_every_row = is_positions and torch.equal(entry.long(), torch.arange(rows, device=entry.device))
     if not forward.is_sharded:
+        if forward.is_reordered and of_entry is None and not takes_every_row:
+            warn_of_order(call.name)
         if not (forward.is_reordered and of_entry and of_entry.has_ids):
             return None
         if not value and picks_only_rows and mark.axis.kind == "nodes" and forward.part is not None:
             # The rows have been flattened, and the index was computed from ids. So put the rows in that order.
             by_id = fetch(x.reshape(mark.axis.size, -1), torch.arange(mark.axis.size), forward.part)
             return run(by_id.view(x.shape), entry), of_entry._replace(history=mark.history, has_ids=mark.has_ids)
-    is_positions = of_entry is None and isinstance(entry, Tensor) and entry.shape == (rows,)
-    if not is_positions or not torch.equal(entry.long(), torch.arange(rows, device=entry.device)):
+    if not takes_every_row:
         refuse_across_rows(call.name)
-    return run(x, entry), mark._replace(dim=step.out_dim)  # It takes every row, in order.
+    return run(x, entry), mark._replace(dim=step.out_dim)
 
 
 def _fetched(call: Call, x: Tensor, ids: Any) -> Computed | None:

@@ -127,6 +127,8 @@ def _run(call: Call) -> Any:
         return marked(*computed, operands)
     if call.mark.forward.is_sharded:
         unsafe_ops.check(call)
+    elif call.mark.forward.is_reordered:
+        unsafe_ops.check_order(call)
     if call.name in _RESHAPE_IN_PLACE and call.is_in_place:
         call.args[0].mark = _run(call._replace(func=getattr(Tensor, call.name))).mark
     out = call.run()

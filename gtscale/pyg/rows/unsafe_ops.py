@@ -6,7 +6,7 @@ Most of them need no rule here, since their result has lost the rows or holds th
 from typing import Any, NoReturn
 
 from gtscale.errors import UserError
-from gtscale.parallel.user_frames import find_caller
+from gtscale.parallel.user_frames import find_caller, warn_at_caller
 from gtscale.pyg.rows.marks import Call, row_dim
 from gtscale.pyg.rows.node_tables import ELEMENTWISE, JOINS
 
@@ -18,6 +18,7 @@ DENSE_ADVICE = (
 _ALONG: dict[str, tuple[int, Any]] = {
     **dict.fromkeys(("cumsum", "cumprod", "cummax", "cummin", "logcumsumexp", "flip"), (1, None)),
     **dict.fromkeys(("scatter", "index_copy", "index_reduce", "gather", "index_select"), (1, None)),
+    **dict.fromkeys(("index_add", "index_fill", "scatter_add", "scatter_reduce"), (1, None)),
     **dict.fromkeys(("sort", "argsort", "softmin"), (1, -1)),
     **dict.fromkeys(("roll", "take_along_dim"), (2, None)),
     "diff": (2, -1),
@@ -49,6 +50,31 @@ def check(call: Call) -> None:
         refuse_across_rows(name)
 
 
+def check_order(call: Call) -> None:
+    """Warn of a call that takes a row's position for its id, on a lone rank whose nodes are in another order."""
+    name = call.name
+    if name in ("narrow", "select"):
+        reads_positions = lies_at(call.tensors[0], call.argument(1, "dim"))
+    elif name == "embedding":
+        reads_positions = lies_at(call.argument(1, "weight"), 0)
+    else:
+        is_on_rows = bool(call.tensors) and row_dim(call.tensors[0]) is not None  # A table by id is in the right order.
+        reads_positions = is_on_rows and name in _ALONG and name not in ("sort", "softmin") and _mixes_rows(call)
+    if reads_positions:
+        warn_of_order(name)
+
+
+def warn_of_order(name: str) -> None:
+    warn_at_caller(
+        f"{_in_words(name)} goes by the rows' positions, but this partition has put the nodes in another order "
+        "than that of their ids. Read rows with gtscale.fetch, or use the partition 'balanced'"
+    )
+
+
+def _in_words(name: str) -> str:
+    return "indexing" if name in ("getitem", "setitem") else f"`{name}`"
+
+
 def lies_at(x: Any, dim: int) -> bool:
     """Return whether `x` holds this rank's rows along `dim`, which may count from the end."""
     return (found := row_dim(x)) is not None and found == dim % x.dim()
@@ -74,9 +100,8 @@ def _mixes_rows(call: Call) -> bool:
 
 
 def refuse_across_rows(name: str) -> NoReturn:
-    what = "indexing" if name in ("getitem", "setitem") else f"`{name}`"
     refuse(
-        f"{what} works across rows, and would see only this rank's",
+        f"{_in_words(name)} works across rows, and would see only this rank's",
         "Write it with sums, means or maxima over the nodes, or read other ranks' rows with gtscale.fetch",
     )
 
