@@ -221,6 +221,12 @@ class DataConfig(Section):
         return shares
 
     @model_validator(mode="after")
+    def _check_expander(self) -> Self:
+        if self.expander and self.links.train is not None:
+            raise ValueError("with links.train, the expander's edges could not be told from links; remove one of them")
+        return self
+
+    @model_validator(mode="after")
     def _check_one_source(self) -> Self:
         given = [key for key in SOURCES if getattr(self, key) is not None]
         if self.nodes is not None and self.edge_types is not None:

@@ -61,7 +61,9 @@ def attention_weights(trainer: Trainer) -> list[LayerWeights]:
                 hooks.enter_context(layer.register_forward_hook(partial(take, name or "model"), prepend=True))
         trainer.outputs(trainer.data.part)
     if not found:
-        raise UserError("The model has no layer that returns attention weights. Leave out --attention.")
+        raise UserError(
+            "The model has no layer that returns attention weights, and HGT returns none. Leave out --attention."
+        )
     return found
 
 

@@ -7,7 +7,7 @@ from gtscale.errors import UserError
 from gtscale.inference.saved_run import SavedRun
 from gtscale.registry.tasks import TASKS
 from gtscale.runtime.job import Job
-from gtscale.train.consistency import describe, differences
+from gtscale.train.consistency import as_override, describe, differences
 from gtscale.train.unused_keys import unused_in_launch
 
 _SAME_MEANING = {"model.kernel", "model.dropout", "model.attention_dropout"}
@@ -27,6 +27,9 @@ def check_meaning(config: Config, dataset: Dataset, run: SavedRun, new_graph: bo
     fixed -= {*doubtful, *_SAME_MEANING, *unused_model_keys(config.model)}
     if TASKS[asked["data.task"]].labels == "regression" and not new_graph:  # The training labels scale the outputs.
         fixed.add("split")
+    if (relation := config.data.links.type) != (trained_on := run.config.data.links.type):
+        changed["data.links.type"] = f"data.links.type is {as_override(relation)}, not {as_override(trained_on)}"
+        fixed.add("data.links.type")
 
     if found := "; ".join(text for key, text in changed.items() if key in fixed):
         raise UserError(

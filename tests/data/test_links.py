@@ -240,3 +240,39 @@ def test_citeseer_links_join_planetoids_features(real_data):
         np.testing.assert_array_equal(getattr(graph.links, key).T, np.loadtxt(path, int))
     edges, train = ({x for x in unordered(pairs) if len(x) == 2} for pairs in (edge_list(graph), graph.links.train.T))
     assert (edges == train, graph.features.shape, graph.warnings) == (True, (3327, 3703), [])
+
+
+def test_columns_that_pandas_has_numbered_are_the_source_and_the_target(job, tmp_path):
+    pd.DataFrame(PAIRS[:5]).rename(columns=str).to_parquet(tmp_path / "val.parquet")
+    graph = dataset(**job | {"links": job["links"] | {"val": tmp_path / "val.parquet"}})
+    assert unordered(named(graph, graph.links.val)) == unordered(PAIRS[:5])
+
+
+def test_a_link_whose_reverse_is_in_another_table_draws_a_warning(job, tmp_path):
+    train = table(tmp_path / "train.csv", [*PAIRS[15:], PAIRS[0][::-1]])
+    graph = dataset(**job | {"undirected": False, "links": job["links"] | {"train": train}})
+    assert any("has 1 link whose reverse is in" in warning for warning in graph.warnings)
+
+
+def test_unnamed_columns_are_not_guessed_where_the_edges_have_their_targets_first(job, tmp_path):
+    edges = {"path": table(tmp_path / "e.csv", PAIRS, "cited,citing\n"), "source": "2", "target": "1"}
+    links = job["links"] | {"val": table(tmp_path / "v.csv", PAIRS[:5], "cited,citing\n")}
+    assert "targets first" in refusal(**job | {"edges": edges, "undirected": False, "links": links})
+
+
+def test_the_usual_names_serve_a_table_that_lacks_those_of_the_config(job, tmp_path):
+    links = job["links"] | {"val": table(tmp_path / "v.csv", PAIRS[:5], "u,v\n"), "source": "u", "target": "v"}
+    graph = dataset(**job | {"links": links})
+    assert unordered(named(graph, graph.links.test)) == unordered(PAIRS[5:15])
+
+
+def test_a_second_relation_that_repeats_the_links_is_refused(tmp_path):
+    path = table(tmp_path / "e.csv", PAIRS)
+    ends = {"buys": ("user", "item"), "rev_buys": ("item", "user"), "pays": ("user", "item")}
+    types = {name: {"path": path, "source_type": a, "target_type": b} for name, (a, b) in ends.items()}
+    assert "only one further" in refusal(edge_types=types, task="link", links={"type": "buys", "reverse": "pays"})
+
+
+def test_an_expander_cannot_go_with_a_table_of_training_links(job):
+    with pytest.raises(ValueError, match="could not be told from links"):
+        DataConfig(**job | {"expander": 1, "links": job["links"] | {"train": job["edges"]}})

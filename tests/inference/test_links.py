@@ -65,7 +65,7 @@ def test_a_model_that_cannot_tell_nodes_apart_draws_warnings(command, tmp_path):
     plain_job(tmp_path)
     blind = "data.nodes=null data.featureless=constant model.conv=gat model.block=plain"
     assert "no better than chance on the" in command(f"{TRAIN} {blind}").err
-    assert "hits@21 is always 1" in command(f"{TRAIN}2 train.metric=hits@21").err
+    assert "hits@20 is nearly always 1" in command(f"{TRAIN}2 train.metric=hits@20").err
 
 
 @pytest.mark.parametrize(("make_job", "settings"), [(plain_job, "model.decoder=dot"), (typed_job, "model.conv=hgt")])
@@ -285,3 +285,10 @@ def test_overrides_that_predict_does_not_read_warn_and_stop_nothing(command, tra
     ended = command(f"gtscale predict run --new-graph --top-k 1 {overrides}")
     assert ended.status == 0 and "train.metric has no effect" in ended.err
     assert "data.nodes.min_count, data.nodes.text_model have no effect" in ended.err
+
+
+def test_a_new_graph_cannot_ask_for_another_relation(command, tmp_path):
+    typed_job(tmp_path)
+    assert command(TRAIN).status == 0
+    ended = command("gtscale predict run --new-graph data.links.type=views --top-k 1")
+    assert ended.status == 2 and "data.links.type is views, not buys" in ended.err

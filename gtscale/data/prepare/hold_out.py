@@ -105,6 +105,11 @@ def _chosen_relations(graph: SourceGraph, config: DataConfig, where: str) -> tup
             f"data.links.reverse is {relation_text(mirror)}, which cannot repeat the links of "
             f"{relation_text(relation)}. Name another relation between the same types, or remove the key."
         )
+    if (by_name := mirror_of(relation, given)) not in (None, mirror):
+        raise UserError(
+            f"data.links.reverse is {mirror[1]}, but {by_name[1]} repeats the links of {relation[1]} too, and held-out "
+            "links can leave only one further relation. Leave one of the two out of the graph."
+        )
     if graph.undirected and relation[0] != relation[2] and mirror != mirror_of(relation, given):
         raise UserError(
             f"data.links.reverse says that {mirror[1]} repeats {relation[1]}, but data.undirected adds the reverse of "

@@ -106,6 +106,7 @@ class LinkWriter:
         for one, other in combinations(_PARTS, 2):
             if one in given.pairs:
                 self._check_apart(one, other, keys[other], given)
+                self._check_reverses(one, other, keys[other], given)
         for part in _PARTS[1:]:
             if f"{part}_negatives" in given.pairs:
                 self._check_negatives(part, keys[part], given)
@@ -168,6 +169,16 @@ class LinkWriter:
         if not given.published:
             raise UserError(f"{problem}. Keep each link in one of {one} and {other}.")
         self._warnings.append(f"{problem}. The published split is kept as it is.")
+
+    def _check_reverses(self, one: str, other: str, keys: Array, given: LinkSplit) -> None:
+        if self._symmetric or not self._one_set or given.published:
+            return
+        count, example = self._among(one, np.sort(keys ^ 1))
+        if count:
+            self._warnings.append(
+                f"{given.where[one]} has {plural(count, 'link')} whose reverse is in {given.where[other]}, such as "
+                f"{example}. That may give the one away, so keep both directions in the same table."
+            )
 
     def _check_training_links(self, where: str) -> None:
         absent = 0

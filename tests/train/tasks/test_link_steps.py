@@ -9,6 +9,7 @@ import scipy.stats
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch_geometric.utils import degree
 
 import gtscale
 from gtscale import data
@@ -27,6 +28,15 @@ JOBS = {
     "directed": lambda folder: plain_job(folder, undirected=False),
     "typed": typed_job,
 }
+
+
+class ByDegree(torch.nn.Module):
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.linear = torch.nn.Linear(in_channels, out_channels)
+
+    def forward(self, x, edge_index):
+        return self.linear(x) * degree(edge_index[1], x.size(0))[:, None]
 
 
 def whole_shard(nodes):
@@ -128,6 +138,7 @@ def test_a_step_hides_exactly_the_links_that_it_scores(tmp_path, kind):
         ("typed", "conv=hgt"),
         ("typed", "class=tests.models.typed_nets:LazyHetero"),
         ("directed", "class=torch_geometric.nn:EdgeCNN"),
+        ("directed", "class=tests.train.tasks.test_link_steps:ByDegree"),
     ],
 )
 def test_the_loss_is_that_of_a_graph_without_the_scored_links(tmp_path, kind, model):

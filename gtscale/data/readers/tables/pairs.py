@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gtscale.config import DataConfig, TableFile
+from gtscale.config import DataConfig, EdgeTable, TableFile
 from gtscale.data import arrays
 from gtscale.data.arrays import Array
 from gtscale.data.graph_types import Relation
@@ -107,8 +107,13 @@ def _open(
         return columns_of(table, named)
     if len(table.columns) < 2:
         raise UserError(f"{path} has one column, but needs a source and a target in each row. Check its separator.")
+    if options.source is None and _has_target_first(relation, config):
+        raise UserError(
+            f"{path}: cannot tell whether its first column holds the sources, since the edge table has its targets "
+            f"first. Name its columns source and target, or set {_KEY}.source and {_KEY}.target."
+        )
     pair = (options.source, options.target) if options.source and options.target else ("1", "2")
-    ends = columns_of(table, pair)
+    ends = columns_of(table, pair) if options.source else [IdColumn(table, name) for name in table.labels[:2]]
     if options.header is False or (options.header is None and _starts_with_data(ends, known)):
         return columns_of(table_with(False), pair)
     if len(table.columns) > 2 and options.source is None:
@@ -121,11 +126,24 @@ def _open(
 
 def _end_names(relation: Relation | None, config: DataConfig) -> list[tuple[str, str]]:
     """Return the names that the two columns may have."""
-    edges = config.edges if relation is None else (config.edge_types or {}).get(relation[1])
-    given = config.links if config.links.source else edges
-    names = [(given.source, given.target)] if given and given.source and given.target else []
-    names = [pair for pair in names if not all(map(str.isdecimal, pair))]
-    return names if config.links.source else names + usual_ends(relation, config)
+    given = config.links if config.links.source else _edge_table(relation, config)
+    if not (given and given.source and given.target):
+        return usual_ends(relation, config)
+    if given.source.isdecimal() and given.target.isdecimal():
+        return [] if config.links.source else usual_ends(relation, config)
+    return [(given.source, given.target), *usual_ends(relation, config)]
+
+
+def _edge_table(relation: Relation | None, config: DataConfig) -> EdgeTable | None:
+    return config.edges if relation is None else (config.edge_types or {}).get(relation[1])
+
+
+def _has_target_first(relation: Relation | None, config: DataConfig) -> bool:
+    """Tell whether the edges' ends are given by positions, with the target's first, and that order matters."""
+    edges = _edge_table(relation, config)
+    if edges is None or edges.source is None or edges.target is None or (relation is None and config.undirected):
+        return False
+    return edges.source.isdecimal() and edges.target.isdecimal() and int(edges.source) > int(edges.target)
 
 
 def _starts_with_data(ends: list[IdColumn], known: list[KnownIds]) -> bool:

@@ -120,6 +120,11 @@ class Table:
         self.preamble = first.preamble if isinstance(first, CsvFile) else []
         self.lines: Counter[str] = Counter()
 
+    @property
+    def labels(self) -> list[str]:
+        """The labels of its columns in their order. Unlike their names, no two are the same."""
+        return self._columns.labels
+
     def has(self, name: str) -> bool:
         return normalize_name(name) in self._columns.alike or name in self._columns.exact
 

@@ -38,7 +38,9 @@ def ends_of(
 def unscored_links(dataset: Dataset, config: DataConfig) -> Iterator[NDArray[Any]]:
     """Yield the graph's links, in chunks, if a table names the training links. Otherwise they are all among those."""
     assert dataset.links is not None
-    for start in range(0, 0 if config.links.train is None else dataset.num_edges, _CHUNK_LINKS):
+    if config.links.train is None:
+        return
+    for start in range(0, dataset.num_edges, _CHUNK_LINKS):
         edges = np.arange(start, min(start + _CHUNK_LINKS, dataset.num_edges))
         pairs, is_link = ends_of(dataset, edges, [dataset.links.relation])
         yield pairs[:, is_link]

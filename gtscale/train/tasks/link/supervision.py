@@ -1,7 +1,7 @@
 """Which training links a step scores, and the edges that it must therefore pass no messages over.
 
 Both follow from one hash of the step's key and the pair's ids. So the rank that scores a link and the ranks that
-hold its edges agree without a word.
+hold its edges agree without communicating.
 """
 
 from dataclasses import replace

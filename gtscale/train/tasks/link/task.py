@@ -121,8 +121,8 @@ class Link(Task):
             return [f"the {split} split is empty, so it has no score"]
         given = getattr(self.links, f"{split}_negatives")
         negatives = self._config.train.eval_negatives if given is None else given.shape[-1]
-        if split == "val" and (hits_cutoff(self.metric) or 0) > negatives:
-            return [f"{self.metric} is always 1, because a link is ranked against only {negatives:,} negatives"]
+        if split == "val" and (hits_cutoff(self.metric) or 0) >= negatives:
+            return [f"{self.metric} is nearly always 1, as a link is ranked against only {negatives:,} negatives"]
         return []
 
     def loss_nodes(self) -> NDArray[np.bool_]:
