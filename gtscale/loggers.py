@@ -182,7 +182,7 @@ class WandbLogger(_Logger):
         defaults = {
             "project": os.environ.get("WANDB_PROJECT") or "gtscale",
             "name": os.environ.get("WANDB_NAME") or run.folder.name,
-            "dir": os.environ.get("WANDB_DIR") or run.folder,
+            "dir": os.environ.get("WANDB_DIR") or run.folder.absolute(),  # W&B's service runs in another folder.
             "reinit": "create_new",  # This leaves alone a W&B run that the user's script has open.
         }
         resumed = {} if earlier is None else {"id": earlier, "resume": "allow"}

@@ -123,6 +123,7 @@ def checkout(tmp_path_factory):
         pd.DataFrame(edges, columns=["from", "to"]).to_csv(place / "DE_edges.csv", index=False)
         nodes = pd.DataFrame(features, columns=["days", "views", "partner"]).assign(mature=labels)
         nodes.to_csv(place / "DE_target.csv", index_label="new_id")
+    pd.DataFrame(edges[:5, ::-1], columns=["source", "target"]).to_csv(folder / "candidates.csv", index=False)
     (folder / "twitch.yaml").write_text(blocks(ROOT / "docs/data.md", "yaml")[0])
     (folder / "all_gather.log").write_text(ALL_GATHER_LOG)
     (folder / "alltoall.log").write_text(ALL_GATHER_LOG.replace("all_gather_perf", "alltoall_perf"))

@@ -1,5 +1,6 @@
 """The hooks of a converted model. The outermost call that is given a graph makes its inputs `ShardedTensor`s."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -159,20 +160,19 @@ def _start_pass(module: nn.Module, graph: Any, tensors: list[Tensor]) -> Forward
 def _with_own_features(args: tuple[Any, ...], kwargs: dict[str, Any], mark: Mark, leaves: list[Any]) -> Arguments:
     """Cut the first argument of a module that is given the graph, if it is a table with a row for each node."""
     shard = _marked_shard(leaves)
-    targets = mark.forward if shard is None else shard.forward
-
-    def cut(x: Any, forward: ForwardPass = targets) -> Any:
-        if isinstance(x, dict) and isinstance(shard, MarkedTypedShard):
-            names = shard.flat.type_counts
-            return {
-                name: cut(rows, shard.node_set(name).forward) if name in names else rows for name, rows in x.items()
-            }
-        if isinstance(x, tuple) and len(x) == 2 and forward.sources is not None:
-            return cut(x[0], forward.sources), cut(x[1], forward)
-        rows = own_rows(x, 0, forward)
-        return x if rows is x else marked(unmarked(rows), _of_nodes(mark, forward))
-
+    cut = partial(_cut, mark, shard, mark.forward if shard is None else shard.forward)
     return (*map(cut, args[:1]), *args[1:]), {key: cut(x) if key in ("x", "x_dict") else x for key, x in kwargs.items()}
+
+
+def _cut(mark: Mark, shard: MarkedShard | MarkedTypedShard | None, forward: ForwardPass, x: Any) -> Any:
+    """Return this rank's rows of `x`. As a recursive closure, this would keep the shard alive in a reference cycle."""
+    if isinstance(x, dict) and isinstance(shard, MarkedTypedShard):
+        passes = {name: shard.node_set(name).forward for name in shard.flat.type_counts if name in x}
+        return {name: _cut(mark, shard, passes[name], rows) if name in passes else rows for name, rows in x.items()}
+    if isinstance(x, tuple) and len(x) == 2 and forward.sources is not None:
+        return _cut(mark, shard, forward.sources, x[0]), _cut(mark, shard, forward, x[1])
+    rows = own_rows(x, 0, forward)
+    return x if rows is x else marked(unmarked(rows), _of_nodes(mark, forward))
 
 
 def _has_samples(x: Any) -> bool:

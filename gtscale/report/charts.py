@@ -73,7 +73,7 @@ def precision_recall(curve: PrecisionRecall, chosen: tuple[float | None, ...] | 
     with _axes("recall", "precision", _TALL) as axes:
         axes.step([0, *curve.recall], [curve.precision[0], *curve.precision], color=colour(0), linewidth=1.3)
         axes.axhline(chance, color=_GREY, linestyle="--", linewidth=1)
-        if chosen is not None:
+        if chosen is not None and None not in chosen:
             axes.plot(*np.array(chosen), "o", color=colour(5), clip_on=False)
         axes.set(xlim=(0, 1), ylim=(0, 1.03))
         return _svg(axes)

@@ -61,7 +61,7 @@ def _errors(run: Run) -> list[Panel]:
         return []
     if curve := found.precision_recall:
         positive = found.classes[1]
-        chosen = (positive.scores["recall"], positive.scores["precision"]) if positive.predicted else None
+        chosen = (positive.scores.get("recall"), positive.scores.get("precision")) if positive.predicted else None
         svg = charts.precision_recall(curve, chosen, positive.nodes / found.nodes)
         note = "Each threshold gives one point, and the dot is the run's. The dashed line is guessing at random."
         return [Panel("Precision and recall", svg, note=note)]

@@ -74,7 +74,7 @@ def verdict(run: Run) -> str:
         text += f". Each link is ranked against {negatives_text(ranking)}, and {ranking.hits[0]:.0%} come first"
     if summary.positive_class is not None and scores.get("recall") is not None:
         text += f". The model finds {scores['recall']:.0%} of the class {summary.positive_class!r}"
-        text += f", with a precision of {scores['precision']:.0%}" if scores["recall"] else ""
+        text += f", with a precision of {scores['precision']:.0%}" if scores.get("precision") else ""
     return f"{text}."
 
 

@@ -1,5 +1,6 @@
 """One rank's model, optimiser and data: a training step and an evaluation."""
 
+import gc
 import math
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,7 @@ from gtscale.models.model_size import check_model_size
 from gtscale.nn.dropout import make_key, set_step
 from gtscale.parallel.replicas import sync_gradients, sync_parameters
 from gtscale.parallel.shard import Shard
+from gtscale.parallel.typed.flat_shard import FlatShard
 from gtscale.partition.partition import Partition
 from gtscale.pyg.layers.message_passing import chunk_notice
 from gtscale.pyg.user_model import make_model
@@ -84,7 +86,10 @@ class Trainer:
         The old shard is freed first, so the two need not fit together.
         """
         self.release_capture()
+        was_typed = isinstance(self.data.part, FlatShard)
         del self.data
+        if was_typed:  # A converted model's passes over the types refer to each other, and to the shard.
+            gc.collect()
         release_buffers()
         torch.cuda.empty_cache()  # NCCL allocates a new collective's buffers outside torch's allocator.
         self.config = config

@@ -224,7 +224,7 @@ def test_a_dumped_config_reruns_from_another_folder(read, tmp_path, monkeypatch)
 @pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_shipped_config_loads_and_names_its_graph(path):
     data = load_config(path).data
-    assert data.name in (path.stem, "synthetic") or path.stem in str(data.edges.path)
+    assert data.name in (path.stem.removesuffix("-links"), "synthetic") or path.stem in str(data.edges.path)
 
 
 def test_the_config_of_arxiv_is_undirected_and_the_named_set_is_not():

@@ -41,7 +41,8 @@ def losses(folder):
 def test_graph_transformers_are_checked_and_train_as_on_one_rank(name, strategy, config, tmp_path):
     done = train_on_two(config, tmp_path / "two", f"parallel.strategy={strategy}", *MODELS[name])
     assert done.returncode == 0 and CHECKED in done.stdout, done.stderr
-    assert [line for line in done.stderr.splitlines() if "more ranks only slow" not in line] == []
+    of_a_tiny_job = "more ranks only slow", "does no better than the majority", "the model predicts the class"
+    assert [line for line in done.stderr.splitlines() if not any(words in line for words in of_a_tiny_job)] == []
     alone = CliRunner().invoke(
         app, ["train", config, f"output={tmp_path / 'one'}", "parallel.partition=clusters", *MODELS[name]]
     )
