@@ -13,7 +13,7 @@ from torch import Tensor
 from gtscale.parallel.block import Projection
 from gtscale.parallel.shard import Shard
 
-# Samples share a call until it has this many edges for each rank, counting each sample's. That repays the launches and
+# Samples share a call until samples × edges reaches this for each rank. That repays the launches and
 # the messages. Wider rows would only leave the cache, and a bias that is repeated for each sample stays bounded.
 EDGES_IN_A_CALL = 2**20
 
