@@ -40,7 +40,7 @@ NOT_RUN = {
     "only changes the shell": r"^(export|source) ",
     "needs Slurm or other hosts; test_launch_scripts.py runs these scripts": r"^(sbatch |launch/)",
     "starts a process for each of many runs; tests/sweep checks its grid": r"gtscale sweep ",
-    "is a benchmark": r"^python -m experiments\.",
+    "is a benchmark": r"^(python|torchrun --nproc-per-node \d+) -m experiments\.",
     "downloads a large graph": r"gtscale (train|prepare|verify) .*(ogbn-|reddit)",
 }
 PLACEHOLDERS = {"CONFIG": "configs/quickstart.yaml", "PROFILE": "a100-nvlink", "RUN": "runs/churn"}
