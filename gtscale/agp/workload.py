@@ -164,7 +164,7 @@ class Workload:
 
     @property
     def loss_nodes(self) -> NDArray[np.bool_]:
-        """The mask of those nodes. The graph must be at hand."""
+        """The mask of the nodes whose rows the loss reads. The workload must hold its graph."""
         assert self.dataset is not None
         return np.ones(self.dataset.num_nodes, bool) if self.is_link else self.dataset.train
 

@@ -47,8 +47,9 @@ def fit(
     Args:
         config: The path of a YAML file, or its content as a dict.
         overrides: Changes to it, such as "train.lr=1e-3".
-        data: The graph, in place of the config's files: a PyG `Data`, or DataFrames as `{"nodes": ..., "edges": ...}`
-            whose columns the config names.
+        data: The graph, in place of the config's files: a PyG `Data` or `HeteroData`, or DataFrames whose columns the
+            config names. These are given as `{"nodes": ..., "edges": ...}`, or for a typed graph as
+            `{"node_types": {name: ...}, "edge_types": {name: ...}}`.
         model: A module, which is trained in place and ends with its best weights. A class or a function is instead
             called as `model.class` is, with the graph's sizes.
         loss: Takes the outputs and labels of this rank's training nodes, and returns one loss for each row.

@@ -76,7 +76,7 @@ def table_chunks(layers: list[LayerWeights], trainer: Trainer) -> Iterator[dict[
     for name, edge_index, weights in layers:
         targets, order = edge_index[1].sort(stable=True)
         for first, last in pairwise(torch.searchsorted(targets, starts).tolist()):
-            counts, own = [int(count) for count in job.all_gather(last - first)[0]], order[first:last]
+            counts, own = job.all_gather_counts(last - first), order[first:last]
             ends, values = (
                 job.collectives.concatenate(x[own].to(job.device), counts).cpu() for x in (edge_index.T, weights)
             )

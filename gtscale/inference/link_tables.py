@@ -70,7 +70,7 @@ class LinkTables:
             first, last = torch.searchsorted(known[0], known.new_tensor([start, stop])).tolist()
             keys[known[0, first:last] - start, known[1, first:last] - own.start] = _NO_LINK
             best = keys.topk(min(k, len(own))).values.T
-            best = job.collectives.concatenate(best, [int(count) for count in job.all_gather(len(best))[0]]).T
+            best = job.collectives.concatenate(best, job.all_gather_counts(len(best))).T
             best = best.topk(min(k, best.shape[1])).values
             rows, places = (best != _NO_LINK).nonzero().T
             logits, found = _from_sort_keys(best[rows, places])

@@ -243,6 +243,6 @@ def _in_node_order(tensors: list[Tensor], nodes: Tensor, wanted: range, job: Job
     starts, (ids, rows) = wanted[::step], nodes.sort()
     bounds = torch.searchsorted(ids, torch.tensor([*starts, wanted.stop], device=ids.device)).tolist()
     for start, (first, last) in zip(starts, pairwise(bounds), strict=True):
-        counts = [int(count) for count in job.all_gather(last - first)[0]]
+        counts = job.all_gather_counts(last - first)
         order = job.collectives.concatenate(ids[first:last], counts).argsort()
         yield start, [job.collectives.concatenate(x[rows[first:last]].float(), counts)[order] for x in tensors]

@@ -1,7 +1,7 @@
 """`Shard`, a rank's view of a graph."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -305,6 +305,11 @@ def node_axis(x: Tensor, samples: bool) -> int:
     if samples and x.dim() < 2:
         raise ValueError(f"samples=True needs a tensor of [samples, rows, ...], not the shape {list(x.shape)}")
     return int(samples)
+
+
+def fields_of(part: Shard, kind: type[Shard] = Shard) -> dict[str, Any]:
+    """Return the values of the fields that the class `kind` declares, from which another kind of shard is built."""
+    return {field.name: getattr(part, field.name) for field in fields(kind)}
 
 
 def as_shard(graph: Graph | Shard) -> Shard:

@@ -1,12 +1,12 @@
 """Shards as a converted model sees them. Each belongs to a forward pass, and its ids are `ShardedTensor`s."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from gtscale.parallel.shard import Shard
+from gtscale.parallel.shard import Shard, fields_of
 from gtscale.parallel.sources import edges_into, source_ids
 from gtscale.parallel.typed.graph import Relation
 from gtscale.parallel.typed.shard import TypedShard
@@ -23,7 +23,7 @@ class MarkedShard(Shard):
 
     @classmethod
     def of(cls, part: Shard, forward: ForwardPass) -> "MarkedShard":
-        return cls(**{f.name: getattr(part, f.name) for f in fields(Shard)}, forward=forward)
+        return cls(**fields_of(part), forward=forward)
 
     @property
     def nodes(self) -> Tensor:
@@ -85,7 +85,7 @@ class MarkedTypedShard(TypedShard):
 
 
 def plain_shard(part: Shard) -> Shard:
-    return Shard(**{f.name: getattr(part, f.name) for f in fields(Shard)})
+    return Shard(**fields_of(part))
 
 
 def _edge_ends(part: Shard) -> Tensor:

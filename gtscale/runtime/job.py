@@ -50,11 +50,15 @@ class Job:
         row = torch.tensor([values], dtype=torch.float64, device=self.device)
         return self.collectives.concatenate(row, [1] * self.world_size).T.tolist()
 
+    def all_gather_counts(self, count: int) -> list[int]:
+        """Return every rank's `count`, in the order of the ranks. This waits for the device."""
+        return [int(each) for each in self.all_gather(count)[0]]
+
     @waiting()
     def all_gather_json(self, value: Any) -> list[Any]:
         """Return every rank's `value`, after a round trip through JSON."""
         text = json.dumps(value).encode()
-        sizes = [int(size) for size in self.all_gather(len(text))[0]]
+        sizes = self.all_gather_counts(len(text))
         texts = self.collectives.concatenate(self._tensor(text), sizes).cpu().split(sizes)
         return [json.loads(piece.numpy().tobytes()) for piece in texts]
 

@@ -101,7 +101,7 @@ class TrainingLoop:
         strategy = trainer.config.parallel.strategy
         if race is not None:
             race.end_trial()
-        peaks = [int(peak) for peak in self.job.all_gather(self._memory.bytes())[0]]
+        peaks = self.job.all_gather_counts(self._memory.bytes())
         last = None if self._folder is None else trainer.tensors()
         self._load_best_weights()
         assessment = assess(trainer, state.best)

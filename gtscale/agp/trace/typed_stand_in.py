@@ -6,7 +6,7 @@ all edges in its first two relations.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -16,7 +16,7 @@ from gtscale.agp.workload import Workload
 from gtscale.models.graph_types import TypeSizes, one_type, relations_of, type_sizes_of
 from gtscale.models.metapaths import MetapathFeatures, list_metapaths
 from gtscale.parallel.cut import HostGraph
-from gtscale.parallel.shard import Shard
+from gtscale.parallel.shard import Shard, fields_of
 from gtscale.parallel.typed.flat_shard import FlatShard
 from gtscale.parallel.typed.graph import TypedGraph
 from gtscale.partition.partition import Partition
@@ -55,7 +55,7 @@ class LoneFlatShard(FlatShard):
 
     @classmethod
     def of(cls, part: FlatShard, with_readers: Callable[[Shard], Shard]) -> "LoneFlatShard":
-        return cls(**{field.name: getattr(part, field.name) for field in fields(part)}, with_readers=with_readers)
+        return cls(**fields_of(part, FlatShard), with_readers=with_readers)
 
     def _shard(self, edges: HostGraph, targets: Partition, sources: Partition | None) -> Shard:
         return self.with_readers(super()._shard(edges, targets, sources))

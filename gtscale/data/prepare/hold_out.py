@@ -110,7 +110,7 @@ def _chosen_relations(graph: SourceGraph, config: DataConfig, where: str) -> tup
             f"data.links.reverse is {mirror[1]}, but {by_name[1]} repeats the links of {relation[1]} too, and held-out "
             "links can leave only one further relation. Leave one of the two out of the graph."
         )
-    if graph.undirected and relation[0] != relation[2] and mirror != mirror_of(relation, given):
+    if graph.undirected and relation[0] != relation[2] and mirror != by_name:
         raise UserError(
             f"data.links.reverse says that {mirror[1]} repeats {relation[1]}, but data.undirected adds the reverse of "
             f"each once more. Leave out {mirror[1]} and that key, or name the relation rev_{relation[1]}."

@@ -1,6 +1,6 @@
 """A shard of a flattened typed graph, and the shards that typed layers derive from it."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from gtscale.kernels.csr import Csr
 from gtscale.parallel.block import Block
 from gtscale.parallel.cut import HostGraph
-from gtscale.parallel.shard import Shard
+from gtscale.parallel.shard import Shard, fields_of
 from gtscale.parallel.strategies import Layout, make_shard
 from gtscale.parallel.typed.graph import Relation, TypedGraph
 from gtscale.parallel.typed.partitions import grouped_by_type, of_one_type
@@ -134,7 +134,7 @@ def make_flat_shard(
     partition = grouped_by_type(partition, graph.node_bounds)
     part = make_shard(graph.edges, partition, layout, collectives, device)
     return FlatShard(
-        **{field.name: getattr(part, field.name) for field in fields(Shard)},
+        **fields_of(part),
         graph=graph,
         layout=layout,
         type_partitions={name: of_one_type(partition, nodes) for name, nodes in graph.ranges.items()},

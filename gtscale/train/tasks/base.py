@@ -173,7 +173,7 @@ class Task(ABC):
         rows = np.flatnonzero(getattr(self.dataset, split)[nodes])
         labels = copy_rows(self.dataset.labels, nodes[rows], self.device)
         labelled = (~labels.isnan()).flatten().nonzero()[:, 0] if labels.isnan().any() else None
-        counts = [int(count) for count in job.all_gather(len(rows))[0]]
+        counts = job.all_gather_counts(len(rows))
         return Targets(torch.from_numpy(rows).to(self.device), labels, labelled, counts)
 
     def draw(self, targets: Targets, part: Shard, key: Tensor) -> tuple[Targets, Shard]:

@@ -46,7 +46,7 @@ class HeldOutLinks:
             self._pairs = pairs[:, self._sampler.choices(pairs[0]) > 0]
         else:
             self._pairs = self._tensor(self._own(pairs))
-        self.counts = self._on_each_rank(self._pairs.shape[1])
+        self.counts = self._job.all_gather_counts(self._pairs.shape[1])
 
     def scorecard(self, score: Scorer, with_roc_auc: bool = True) -> RankingCard:
         """Rank all ranks' links among their negatives. The split must not be empty.
@@ -89,7 +89,7 @@ class HeldOutLinks:
                 yield links, score(sources, targets[:, None]).view(-1, self._negatives)
 
     def _score(self, score: Scorer, pairs: Tensor) -> Tensor:
-        rounds = _rounds(max(self._on_each_rank(pairs.shape[1])), LINK_ROUND_PAIRS)
+        rounds = _rounds(max(self._job.all_gather_counts(pairs.shape[1])), LINK_ROUND_PAIRS)
         return torch.cat([score(pairs[0, some], pairs[1, some, None])[:, 0] for some in rounds])
 
     def _own(self, pairs: np.ndarray) -> np.ndarray:
@@ -100,10 +100,7 @@ class HeldOutLinks:
         return torch.from_numpy(np.array(pairs, np.int64)).to(self._job.device)
 
     def _gather(self, rows: Tensor) -> Tensor:
-        return self._job.collectives.concatenate(rows, self._on_each_rank(len(rows)))
-
-    def _on_each_rank(self, count: int) -> list[int]:
-        return [int(each) for each in self._job.all_gather(count)[0]]
+        return self._job.collectives.concatenate(rows, self._job.all_gather_counts(len(rows)))
 
 
 def _rounds(total: int, size: int) -> list[slice]:

@@ -141,7 +141,7 @@ class Link(Task):
         # Avoiding the held-out links too would tell the model which they are.
         sampler = NegativeSampler(torch.cat([links, known], 1), sources, self.links.target_nodes)
         links = links[:, (links[0] != links[1]) & (sampler.choices(links[0]) > 0)]
-        counts = [int(count) for count in job.all_gather(links.shape[1])[0]]
+        counts = job.all_gather_counts(links.shape[1])
         return TrainingLinks(*no_nodes, counts, links=links, ids=pair_ids(links), sampler=sampler)
 
     def known_links(self) -> Iterator[NDArray[np.int64]]:
