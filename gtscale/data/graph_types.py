@@ -58,3 +58,18 @@ def relation_text(relation: Relation) -> str:
     """Return a relation as reports and messages show it, such as "writes (author -> paper)"."""
     source, name, target = relation
     return f"{name} ({source} -> {target})"
+
+
+def end_types(relation: Relation | None) -> tuple[str | None, str | None]:
+    """Return the types of a relation's sources and targets. In a graph without types, all three are None."""
+    return (None, None) if relation is None else (relation[0], relation[2])
+
+
+def node_table_key(node_type: str | None) -> str:
+    """Return the config key of a node type's table, or of the one node table of a graph without types."""
+    return "data.nodes" if node_type is None else f"data.node_types.{node_type}"
+
+
+def edge_table_key(relation: Relation | None) -> str:
+    """Return the config key of a relation's table, or of the one edge table of a graph without types."""
+    return "data.edges" if relation is None else f"data.edge_types.{relation[1]}"

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from gtscale.data.arrays import Array, as_matrix, chunk_slices, node_numbers
-from gtscale.data.graph_types import Relation
+from gtscale.data.graph_types import Relation, edge_table_key, node_table_key
 from gtscale.data.labels import Labels
 from gtscale.errors import UserError
 
@@ -111,7 +111,7 @@ class NodeSet:
     @property
     def key(self) -> str:
         """Return the config key of the set's table."""
-        return f"data.node_types.{self.node_type}" if self.node_type else "data.nodes"
+        return node_table_key(self.node_type)
 
     def text_ids(self) -> pa.Array:
         """Return each node's id as text, even if it is a row number."""
@@ -181,7 +181,7 @@ class EdgeSet:
     @property
     def key(self) -> str:
         """Return the config key of the set's table."""
-        return f"data.edge_types.{self.relation[1]}" if self.relation else "data.edges"
+        return edge_table_key(self.relation)
 
     @classmethod
     def from_arrays(

@@ -6,7 +6,7 @@ from typing import Self
 
 from gtscale.config import DataConfig
 from gtscale.data import limits
-from gtscale.data.graph_types import Relation, mirror_of, relation_text, reverse_of
+from gtscale.data.graph_types import Relation, end_types, mirror_of, relation_text, reverse_of
 from gtscale.data.messages import plural
 from gtscale.data.source import EdgeSet, NodeSet, Origin
 from gtscale.errors import UserError
@@ -62,7 +62,7 @@ class SourceGraph:
 
     def ends(self, edges: EdgeSet) -> tuple[NodeSet, NodeSet]:
         """Return the node sets of the sources and of the targets."""
-        source, _, target = edges.relation or (None, None, None)
+        source, target = end_types(edges.relation)
         return self.node_sets[source], self.node_sets[target]
 
     def numbers(self, nodes: NodeSet) -> range:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from gtscale.config import DataConfig, EdgeTable
 from gtscale.data import arrays
 from gtscale.data.arrays import Array, chunk_slices
-from gtscale.data.graph_types import Relation
+from gtscale.data.graph_types import Relation, edge_table_key
 from gtscale.data.messages import plural, quoted_list
 from gtscale.data.readers.tables.batch import Batch, is_text
 from gtscale.data.readers.tables.feature_columns import FeatureColumns
@@ -35,18 +35,18 @@ _BOTH_WAYS = "Set data.undirected=true to add the reverse edges, or false to kee
 
 
 class EdgeReader:
-    """The edge table that the config's `key` describes, which holds the edges of `relation` if the graph is typed.
+    """The edge table that `spec` describes, which holds the edges of `relation` if the graph is typed.
 
     Attributes:
         ends: The columns of the sources and of the targets.
     """
 
     def __init__(
-        self, spec: EdgeTable, key: str, relation: Relation | None, origin: Origin, config: DataConfig, reading: Reading
+        self, spec: EdgeTable, relation: Relation | None, origin: Origin, config: DataConfig, reading: Reading
     ) -> None:
         self._origin, self._relation = origin, relation
         names = [(spec.source, spec.target)] if spec.source and spec.target else usual_ends(relation, config)
-        self._table = Table(spec, key, [name for pair in names for name in pair], reading)
+        self._table = Table(spec, edge_table_key(relation), [name for pair in names for name in pair], reading)
         columns = _find_ends(self._table, spec, names)
         trained = origin.transforms.of_edges(relation).columns if origin.transforms else None
         self._columns = FeatureColumns(self._table, columns, trained)

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from gtscale.config import NodeTable
 from gtscale.data import limits
 from gtscale.data.arrays import Array
+from gtscale.data.graph_types import node_table_key
 from gtscale.data.messages import quoted_list, setting
 from gtscale.data.readers.tables.batch import Batch, distinct_ids
 from gtscale.data.readers.tables.column_kinds import other_keys
@@ -34,9 +35,10 @@ _FOOTERS = ("total", "totals", "grand total", "sum")
 
 
 def read(
-    spec: NodeTable, key: str, node_type: str | None, label_kind: str, unlabelled: tuple[str, ...], reading: Reading
+    spec: NodeTable, node_type: str | None, label_kind: str, unlabelled: tuple[str, ...], reading: Reading
 ) -> NodeSet:
-    """Read the node table that the config's `key` describes. In a typed graph, it holds the nodes of `node_type`."""
+    """Read the node table that `spec` describes. In a typed graph, it holds the nodes of `node_type`."""
+    key = node_table_key(node_type)
     table = Table(spec, key, [spec.id, *spec.label, *spec.split], reading)
     id_column = table.column(spec.id, "id")
     table.check_header([id_column])

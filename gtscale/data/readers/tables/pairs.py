@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from gtscale.config import DataConfig, EdgeTable, TableFile
 from gtscale.data import arrays
 from gtscale.data.arrays import Array
-from gtscale.data.graph_types import Relation
+from gtscale.data.graph_types import Relation, end_types
 from gtscale.data.messages import plural, quoted_list
 from gtscale.data.readers.tables.batch import Batch, as_integers
 from gtscale.data.readers.tables.edge_table import usual_ends
@@ -36,7 +36,7 @@ def read_pairs(path: Path, dataset: Dataset, config: DataConfig) -> Iterator[Arr
     relation = None if types is None or links.relation is None else types.relations[links.relation]
     ranges = links.source_nodes, links.target_nodes
     ids = {nodes: dataset.ids(nodes.start, nodes.stop).cast(pa.large_string()) for nodes in set(ranges)}
-    known = [KnownIds(ids[nodes], _place(relation and relation[2 * end])) for end, nodes in enumerate(ranges)]
+    known = [KnownIds(ids[nodes], _place(name)) for nodes, name in zip(ranges, end_types(relation), strict=True)]
     reading = Reading(integer_ids=config.integer_ids)
     ends = _open(path, "--pairs", relation, config, known, reading)
     for pairs in _numbered(ends, known):

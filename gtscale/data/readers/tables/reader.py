@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from gtscale.config import DataConfig, EdgeTable, NodeTable
 from gtscale.data import limits
-from gtscale.data.graph_types import Relation
+from gtscale.data.graph_types import Relation, end_types, node_table_key
 from gtscale.data.messages import quoted_list
 from gtscale.data.readers.tables import node_table
 from gtscale.data.readers.tables.edge_table import EdgeReader
@@ -24,10 +24,10 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> Iterator[NodeSet 
     feature_type = "float64" if config.standardize else "float32"
     reading = Reading(scratch, origin.first_release, config.integer_ids, feature_type, origin.transforms)
     edge_tables = _edge_tables(origin, config)
-    readers = {x: EdgeReader(spec, key, x, origin, config, reading) for x, (key, spec) in edge_tables.items()}
+    readers = {relation: EdgeReader(spec, relation, origin, config, reading) for relation, spec in edge_tables.items()}
     id_columns: dict[str | None, list[IdColumn]] = {}
     for relation, reader in readers.items():
-        for node_type, column in zip(_end_types(relation), reader.ends, strict=True):
+        for node_type, column in zip(end_types(relation), reader.ends, strict=True):
             id_columns.setdefault(node_type, []).append(column)
 
     known: dict[str | None, KnownIds] = {}
@@ -35,34 +35,27 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> Iterator[NodeSet 
     if config.edge_types is not None:
         tables = dict(config.node_types.items()) if config.node_types else dict.fromkeys(id_columns)
     for node_type, spec in tables.items():
-        key = "data.nodes" if node_type is None else f"data.node_types.{node_type}"
         if spec is None:
             where = str(origin.path) if node_type is None else f"The node type {node_type}"
             nodes = _named_by_edges(id_columns.get(node_type, []), node_type, where, reading)
         else:
             where = str(spec.path)
-            nodes = node_table.read(spec, key, node_type, origin.label_kind, config.unlabelled, reading)
+            nodes = node_table.read(spec, node_type, origin.label_kind, config.unlabelled, reading)
         known[node_type] = KnownIds(nodes.ids, where)
         yield nodes
 
-    for table in [*(spec for _, spec in edge_tables.values()), *filter(None, tables.values())]:
+    for table in [*edge_tables.values(), *filter(None, tables.values())]:
         if others := other_files(table.path):
             reading.warn(f"{table.path}: these are not read: {quoted_list(others)}. Save parts as .csv or .parquet.")
     for relation, reader in readers.items():
-        yield reader.edge_set(*(known[node_type] for node_type in _end_types(relation)))
+        yield reader.edge_set(*(known[node_type] for node_type in end_types(relation)))
 
 
-def _edge_tables(origin: Origin, config: DataConfig) -> dict[Relation | None, tuple[str, EdgeTable]]:
-    """Return the key and the section of each relation's table."""
+def _edge_tables(origin: Origin, config: DataConfig) -> dict[Relation | None, EdgeTable]:
+    """Return the config's section for each relation's table."""
     if config.edge_types is None:
-        return {None: ("data.edges", config.edges or EdgeTable(path=origin.path))}
-    return {
-        (x.source_type, name, x.target_type): (f"data.edge_types.{name}", x) for name, x in config.edge_types.items()
-    }
-
-
-def _end_types(relation: Relation | None) -> tuple[str | None, str | None]:
-    return (None, None) if relation is None else (relation[0], relation[2])
+        return {None: config.edges or EdgeTable(path=origin.path)}
+    return {(spec.source_type, name, spec.target_type): spec for name, spec in config.edge_types.items()}
 
 
 def _named_by_edges(columns: list[IdColumn], node_type: str | None, where: str, reading: Reading) -> NodeSet:
@@ -71,7 +64,7 @@ def _named_by_edges(columns: list[IdColumn], node_type: str | None, where: str, 
     if node_type is not None and not len(ids):
         raise UserError(
             f"The node type {node_type} has no nodes, since it has no table and no edge names one. "
-            f"Give it a table of ids as data.node_types.{node_type}.path, or remove it."
+            f"Give it a table of ids as {node_table_key(node_type)}.path, or remove it."
         )
     limits.check_nodes(len(ids), where)
     if node_type is not None and (marks := ids.filter(pc.is_in(pc.utf8_lower(ids), pa.array(MISSING))).to_pylist()):
