@@ -20,8 +20,9 @@ from gtscale.data.arrays import Array, chunk_slices
 from gtscale.data.graph_types import relation_text, reverse_of
 from gtscale.data.messages import plural
 from gtscale.data.prepare.adjacency import Adjacency
-from gtscale.data.prepare.edges import EdgeCounts, Runs
+from gtscale.data.prepare.edges import EdgeCounts
 from gtscale.data.prepare.features import StoredFeatures, append_features, derived_features
+from gtscale.data.prepare.merge_sort import SortedRuns, pair_keys, second_nodes
 from gtscale.data.prepare.set_writer import SetWriter
 from gtscale.data.prepare.source_graph import SourceGraph
 from gtscale.data.source import EdgeChunk
@@ -63,7 +64,7 @@ def _write_relations(graph: SourceGraph, writer: SetWriter, folder: Path) -> tup
     is_symmetric = all(map(graph.gains_reverses, graph.edge_sets))
     total = EdgeCounts(np.zeros(nodes, np.int64), np.zeros(nodes, np.int64), is_symmetric)
     with (writer.scratch / "relation-runs").open("w+b") as file:
-        runs, first_column = Runs(file, 1 + width), 0  # An edge's first value is the position of its relation.
+        runs, first_column = SortedRuns(file, 1 + width), 0  # An edge's first value is the position of its relation.
         for position, (relation, edges) in enumerate(graph.edge_sets.items()):
             assert relation is not None
             sources, targets = map(graph.numbers, graph.ends(edges))
@@ -78,7 +79,7 @@ def _write_relations(graph: SourceGraph, writer: SetWriter, folder: Path) -> tup
                     values[:, 0] = np.where(is_given, position, reverse)
                     if chunk.features is not None:
                         values[:, 1 + first_column : 1 + first_column + edges.width] = chunk.features[rows]
-                    runs.add(chunk.targets[rows] << 32 | chunk.sources[rows].astype(np.int64) << 1, values)
+                    runs.add(pair_keys(chunk.targets[rows], chunk.sources[rows].astype(np.int64)), values)
             first_column += edges.width
             rmtree(own)
         sizes = _write_merged(runs, len(relations), width, folder)
@@ -99,7 +100,7 @@ def _add(total: EdgeCounts, counts: EdgeCounts, undirected: bool) -> None:
         total.duplicates += counts.duplicates
 
 
-def _write_merged(runs: Runs, relations: int, width: int, folder: Path) -> list[int]:
+def _write_merged(runs: SortedRuns, relations: int, width: int, folder: Path) -> list[int]:
     sizes = np.zeros(relations, np.int64)
     with (
         row_writer(folder / "sources.npy", np.int32) as add_sources,
@@ -110,7 +111,7 @@ def _write_merged(runs: Runs, relations: int, width: int, folder: Path) -> list[
             assert values is not None
             positions = values[:, 0].astype(np.int16)
             sizes += np.bincount(positions, minlength=relations)
-            add_sources(keys >> 1 & (2**31 - 1))
+            add_sources(second_nodes(keys))
             add_relations(positions)
             if width:
                 add_features(values[:, 1:])

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from gtscale.data.arrays import Array
-from gtscale.data.prepare.edges import Runs
+from gtscale.data.prepare.merge_sort import SortedRuns, first_nodes, pair_keys, second_nodes
 from gtscale.data.store.npy import memory_map, row_writer
 
 _BUCKET_SHIFT = np.uint64(48)
@@ -20,13 +20,13 @@ def to_keys(sources: Array, targets: Array, one_set: bool) -> Array:
     """Return the keys of links, which lie inside `one_set` or between two."""
     sources, targets = sources.astype(np.int64, copy=False), targets.astype(np.int64, copy=False)
     if not one_set:
-        return sources << 32 | targets << 1
-    return np.minimum(sources, targets) << 32 | np.maximum(sources, targets) << 1 | (sources > targets)
+        return pair_keys(sources, targets)
+    return pair_keys(np.minimum(sources, targets), np.maximum(sources, targets)) | (sources > targets)
 
 
 def from_keys(keys: Array) -> Array:
     """Return the `[links, 2]` sources and targets of keys."""
-    pairs = np.stack((keys >> 32, keys >> 1 & (2**31 - 1)), axis=1)
+    pairs = np.stack((first_nodes(keys), second_nodes(keys)), axis=1)
     return np.where((keys & 1 == 1)[:, None], pairs[:, ::-1], pairs)
 
 
@@ -54,7 +54,7 @@ class SortedKeys:
     def __init__(self, chunks: Iterable[Array], folder: Path) -> None:
         self._ends, self.pairs = [0], 0
         with (folder / "runs").open("w+b") as file, row_writer(folder / "keys.npy", np.int64) as append:
-            runs = Runs(file, 0)
+            runs = SortedRuns(file, 0)
             for keys in chunks:
                 runs.add(keys, None)
             for keys, _ in runs.merged():
