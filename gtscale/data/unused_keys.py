@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gtscale.data.datasets.catalog import named_set
 from gtscale.data.store.dataset import Dataset
 from gtscale.data.table_files import table_parts
+from gtscale.registry.readers import PARQUET_SUFFIXES
 
 if TYPE_CHECKING:
     from gtscale.config import DataConfig
@@ -36,7 +36,7 @@ def unused_data_keys(config: DataConfig, dataset: Dataset) -> list[str]:
     for key, table in config.tables.items():
         if dataset.links is not None:
             found |= because("the task is to predict links", key, "label split")
-        if all(map(_is_parquet, table_parts(table.path, key))):
+        if all(part.suffix.lower() in PARQUET_SUFFIXES for part in table_parts(table.path, key)):
             found |= because("the table is not text", key, "separator encoding")
         if table.text_model is not None:
             found |= because("the text is embedded", key, "text_width")
@@ -61,7 +61,3 @@ def _unused_in_link_job(config: DataConfig, dataset: Dataset) -> dict[str, str]:
     if not (links.val_negatives or links.test_negatives):
         found |= because("data.links names no table of negatives", "data.links", "per_link")
     return found
-
-
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq")

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from gtscale.registry.entry import Entry
 
 COMPRESSIONS = (".gz", ".bz2", ".xz", ".zst")
+PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
 def _text(*suffixes: str) -> tuple[str, ...]:
     return tuple(suffix + compression for suffix in suffixes for compression in ("", *COMPRESSIONS))
 
 
-TABLE_SUFFIXES = _text(".csv", ".tsv", ".tab", ".txt", ".parquet", ".pq")  # Those of the parts in a table's folder.
+TABLE_SUFFIXES = _text(".csv", ".tsv", ".tab", ".txt", *PARQUET_SUFFIXES)  # Those of the parts in a table's folder.
 SAVED_PYG_FILE = "gtscale-graph.json"
 
 

@@ -3,62 +3,27 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-
 from gtscale.config import TableFile
-from gtscale.data import arrays
-from gtscale.data.arrays import Array
 from gtscale.data.messages import quoted_list
 from gtscale.data.readers.tables.batch import Batch
 from gtscale.data.readers.tables.csv_file import CsvFile
 from gtscale.data.readers.tables.layout import normalize_name
 from gtscale.data.readers.tables.number_format import NUMBER, NumberFormat
+from gtscale.data.readers.tables.parquet_file import ParquetFile
 from gtscale.data.readers.tables.reading import Reading
 from gtscale.data.table_files import table_parts
-from gtscale.errors import UserError, as_user_error, explain_os_errors
-from gtscale.registry.readers import COMPRESSIONS
+from gtscale.errors import UserError, explain_os_errors
+from gtscale.registry.readers import COMPRESSIONS, PARQUET_SUFFIXES
 
 _PANDAS_INDEX = "__index_level_"  # The column in which pandas saves an index that has no name.
 _PANDAS_CSV_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")  # What it calls such a column once it has read it back.
-_OTHER_TEXT = (pa.string(), pa.string_view())
 _USUAL_NAMES = {"id", "node", "node_id", "source", "target", "src", "dst", "from", "to", "src_id", "dst_id"}
 # A normalised name such as `train_mask`, `val_mask_3`, `is_test` or `test`. Its groups are the part and the number.
 MASK_NAME = re.compile(r"(?:is_|in_|mask_)?(train|val|test)(?:ing|id|idation)?(?:_?masks?)?_?(\d*)")
-
-
-class ParquetFile:
-    """One Parquet part of a table, with the interface of `CsvFile`."""
-
-    separator = None
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.lines: Counter[str] = Counter()
-        with self._explain_errors():
-            self.columns: list[str] = pq.read_schema(path).names
-
-    def read(self, positions: list[int]) -> Iterator[tuple[list[pa.Array], Array]]:
-        """Yield the columns at `positions` a batch at a time, with their row numbers."""
-        names, row = [self.columns[position] for position in positions], 1
-        with self._explain_errors(), pq.ParquetFile(self.path) as file:
-            for batch in file.iter_batches(_batch_rows(file.metadata), columns=list(dict.fromkeys(names))):
-                columns = [_column(batch, self.columns, position) for position in positions]
-                decoded = [c.dictionary_decode() if pa.types.is_dictionary(c.type) else c for c in columns]
-                decoded = [c.cast(pa.large_string()) if c.type in _OTHER_TEXT else c for c in decoded]
-                yield decoded, np.arange(row, row + len(batch))
-                row += len(batch)
-        self.lines = Counter(row=row - 1)
-
-    def _explain_errors(self) -> AbstractContextManager[None]:
-        cause = f"{self.path} is not a whole Parquet file"
-        return as_user_error(cause, "Write or copy it again.", pa.ArrowException, OSError)
 
 
 class _Columns:
@@ -103,13 +68,8 @@ class Table:
 
     def __init__(self, spec: TableFile, key: str, expected: Sequence[str], reading: Reading | None = None) -> None:
         self.spec, self.key, self.reading = spec, key, reading or Reading()
-        paths = _files_to_read(spec, key, self.reading)
-        self._files = [
-            _open(
-                path, spec, key, [*expected, *spec.features, *spec.categorical, *spec.dates, *spec.text], self.reading
-            )
-            for path in paths
-        ]
+        names = [*expected, *spec.features, *spec.categorical, *spec.dates, *spec.text]
+        self._files = [_open(path, spec, key, names, self.reading) for path in _files_to_read(spec, key, self.reading)]
         self._parts = [part for part in self._files if part.columns]
         if not self._parts:
             raise UserError(f"{spec.path} is empty, or all comments. Give {key}.path a table with a header and rows.")
@@ -255,24 +215,9 @@ def _named_like_masks(names: Iterable[str]) -> list[str]:
     return found if len(found) > 1 or re.search("train|mask", " ".join(found), re.IGNORECASE) else []
 
 
-def _column(batch: pa.RecordBatch, names: list[str], position: int) -> pa.Array:
-    """Return the file's column at `position` from a batch, which holds all the columns of that name."""
-    found = batch.schema.get_all_field_indices(names[position])
-    return batch.column(found[names[:position].count(names[position]) if len(found) > 1 else 0])
-
-
-def _batch_rows(metadata: pq.FileMetaData) -> int:
-    """Return the number of rows that hold about a chunk of values, however long the lists in a row are."""
-    if not metadata.num_rows:
-        return 1
-    group = metadata.row_group(0)
-    values = sum(group.column(k).num_values for k in range(group.num_columns))
-    return max(1, arrays.CHUNK // max(16, values // max(1, group.num_rows)))
-
-
 def _open(path: Path, spec: TableFile, key: str, expected: list[str], reading: Reading) -> CsvFile | ParquetFile:
     with explain_os_errors("read", "Check its permissions.", path), path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() in (".parquet", ".pq")
+        is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() in PARQUET_SUFFIXES
     if path.suffix.lower() in (".json", ".jsonl"):
         raise UserError(f"{path}: {path.suffix} files are not read. Save the table as CSV or Parquet.")
     return ParquetFile(path) if is_parquet else CsvFile(path, spec, key, expected, reading)
