@@ -20,12 +20,18 @@ from gtscale.data.store.npy import memory_map, row_writer, save_array
 
 @dataclass
 class EdgeCounts:
+    """The degrees of the edges that were written, and how many were given, were repeats and were loops."""
+
     in_degree: NDArray[np.int64]
     out_degree: NDArray[np.int64]
     undirected: bool  # Every edge then has its reverse.
     given: int = 0
     duplicates: int = 0
     self_loops: int = 0
+
+    def log_degrees(self, nodes: slice) -> Array:
+        """Return log(1 + in-degree) and log(1 + out-degree) of these nodes, as `[nodes, 2]`."""
+        return np.log1p(np.stack((self.in_degree[nodes], self.out_degree[nodes]), axis=1))
 
 
 def write_edges(

@@ -40,7 +40,7 @@ def add_encodings(
     columns: dict[str, Array] = {}  # By their name in the report.
     warnings = []
     if wanted.degree:
-        columns["degree"] = np.log1p(np.stack((counts.in_degree, counts.out_degree), axis=1))
+        columns["degree"] = counts.log_degrees(slice(None))
     if steps := wanted.random_walk:
         is_exact = random_walk.is_exact(adjacency.num_nodes, adjacency.num_edges, steps)
         name = "exact random walk" if is_exact else "estimated random walk"

@@ -11,6 +11,7 @@ from scipy import sparse
 
 from gtscale.data import limits
 from gtscale.data.arrays import Array, as_matrix, chunk_slices, row_chunks
+from gtscale.data.prepare.adjacency import Adjacency
 from gtscale.data.prepare.column_stats import ColumnStats
 from gtscale.data.prepare.edges import EdgeCounts
 from gtscale.data.store import dataset
@@ -119,26 +120,21 @@ def _entries(folder: Path) -> int:
 
 def derived_features(kind: str, counts: EdgeCounts, folder: Path, where: str, nodes: range) -> Iterator[Array]:
     """Return chunks of the features of a `kind` in `DERIVED_FROM`, for `nodes` of a graph with edges in `folder`."""
-    own = slice(nodes.start, nodes.stop)
     if kind == "edges":
-        return row_chunks(_mean_of_incoming(folder, where)[own])
+        return row_chunks(_mean_of_incoming(Adjacency(folder), counts.in_degree, where)[nodes.start : nodes.stop])
     blocks = chunk_slices(len(nodes), 2)
     if kind == "degree":
-        return (np.log1p(np.stack((counts.in_degree[own][at], counts.out_degree[own][at]), axis=1)) for at in blocks)
+        return (counts.log_degrees(slice(nodes.start + at.start, nodes.start + at.stop)) for at in blocks)
     return (np.ones((at.stop - at.start, 1), np.float32) for at in blocks)
 
 
-def _mean_of_incoming(folder: Path, where: str) -> Array:
-    offsets = memory_map(folder / "offsets.npy")
-    edges, width = memory_map(folder / "edge_features.npy").shape
-    if not width:
+def _mean_of_incoming(edges: Adjacency, in_degree: Array, where: str) -> Array:
+    if not edges.edge_width:
         raise UserError(f"data.featureless is 'edges', but {where} has no edge features. Use 'degree'.")
-    sums = np.zeros((len(offsets) - 1, width))
-    for rows in chunk_slices(edges, width):
-        targets = np.searchsorted(offsets, np.arange(rows.start, rows.stop), side="right") - 1
+    sums = np.zeros((edges.num_nodes, edges.edge_width))
+    for _, targets, features in edges.chunks(with_features=True):
+        assert features is not None
         firsts = np.flatnonzero(np.diff(targets, prepend=-1))
-        sums[targets[firsts]] += np.add.reduceat(
-            memory_map(folder / "edge_features.npy")[rows], firsts, dtype=np.float64
-        )
-    sums /= np.maximum(np.diff(offsets), 1)[:, None]
+        sums[targets[firsts]] += np.add.reduceat(features, firsts, dtype=np.float64)
+    sums /= np.maximum(in_degree, 1)[:, None]
     return sums
