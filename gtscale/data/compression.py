@@ -49,7 +49,7 @@ def open_unpacked(path: Path) -> Iterator[IO[bytes]]:
         raise UserError(f"Cannot read {path}: {error}. Write or copy it again.") from None
 
 
-def check_promise(values: int, path: Path, name: Path) -> None:
+def check_header_count(values: int, path: Path, name: Path) -> None:
     """Refuse a header that promises more `values` than the plain text at `path` can hold. Messages call it `name`."""
     if codec(path) is None and values > (size := path.stat().st_size):
         raise UserError(

@@ -146,9 +146,13 @@ class _CallAdapter:
             return (_pyg_data()(x, graph, *edge_attr, **known, **named),), {}
         if self.edges is None or not edge_attr:
             return (x, graph), named
-        if self.edges == "edge_weight" and (line := self.sizes.weight_map):  # Centred ones would give negative degrees.
-            edge_attr = [(edge_attr[0] * line[0] + line[1]).clamp(min=0)]
-        return (x, graph), named | {self.edges: edge_attr[0][:, 0] if self.edges == "edge_weight" else edge_attr[0]}
+        if self.edges != "edge_weight":
+            return (x, graph), named | {self.edges: edge_attr[0]}
+        weights = edge_attr[0]
+        if self.sizes.weight_map:  # Centred weights would give negative degrees.
+            factor, term = self.sizes.weight_map
+            weights = (weights * factor + term).clamp(min=0)
+        return (x, graph), named | {"edge_weight": weights[:, 0]}
 
     def _outputs(self, _: nn.Module, args: tuple[Any, ...], kwargs: Any, out: Any) -> Tensor:
         return self._checked(out, len(args[0].x if self.edges == "data" else args[0]))

@@ -56,7 +56,7 @@ def build(origin: Origin, config: DataConfig, folder: Path, scratch: Path) -> Ma
     warnings += [warning for x in written for warning in x.stats.warnings()]
     warnings += _doubts_about_edges(graph, counts, origin, folder)
     labels = write_labels(graph, origin, config, warnings, folder)
-    first_id = write_ids(graph, labels.needs_lots, where, folder)
+    first_id = write_ids(graph, labels.needs_random_split, where, folder)
 
     meaning: dict[str, Any] = labels.encoding.model_dump()
     if weight_map := trained.weight_map if trained else _weight_map(graph, writer):

@@ -26,7 +26,7 @@ from gtscale.data.source import EdgeChunk, EdgeSet, Origin
 from gtscale.data.store.npy import memory_map, save_array
 from gtscale.errors import UserError
 
-_GIVES_AWAY = 0.9  # A relation that joins this share of the held-out pairs probably repeats the predicted one.
+_LEAKING_SHARE = 0.9  # A relation that joins this share of the held-out pairs probably repeats the predicted one.
 
 
 class HeldOut(NamedTuple):
@@ -70,7 +70,7 @@ def hold_out(graph: SourceGraph, origin: Origin, config: DataConfig, folder: Pat
             if other.relation in (relation, mirror):
                 other.chunks = _without(other.chunks, places)
             else:
-                other.chunks = _watched(other.chunks, places, len(held), other)
+                other.chunks = _warning_of_leak(other.chunks, places, len(held), other)
 
     relation_at, mirror_at = (None if x is None else graph.relations.index(x) for x in (relation, mirror))
     stored = StoredLinks(
@@ -165,7 +165,7 @@ def _without(chunks: Iterable[EdgeChunk], places: Callable[[EdgeChunk], Array]) 
         yield EdgeChunk(*(part[kept] for part in chunk if part is not None))
 
 
-def _watched(
+def _warning_of_leak(
     chunks: Iterable[EdgeChunk], places: Callable[[EdgeChunk], Array], held: int, edges: EdgeSet
 ) -> Iterator[EdgeChunk]:
     """Yield all edges of another relation, and warn if they join nearly all of the `held` pairs."""
@@ -174,7 +174,7 @@ def _watched(
         found = places(chunk)
         is_joined[found[found >= 0]] = True
         yield chunk
-    if is_joined.mean() >= _GIVES_AWAY and edges.relation is not None:
+    if is_joined.mean() >= _LEAKING_SHARE and edges.relation is not None:
         edges.warnings.append(
             f"The relation {relation_text(edges.relation)} joins {is_joined.mean():.0%} of the held-out pairs, so it "
             f"may give them away. If it repeats the predicted links, set data.links.reverse={edges.relation[1]}."

@@ -16,13 +16,15 @@ from gtscale.data.source import LinkSplit, NodeSet
 from gtscale.data.store.npy import memory_map, row_writer
 from gtscale.errors import UserError
 
-_PARTS = ("train", "val", "test")
+_HELD_OUT = ("val", "test")
+_PARTS = ("train", *_HELD_OUT)
 _NO_PAIRS = np.zeros(0, np.int64)
 
 
 class LinkWriter:
-    """Writes the link arrays of a store to `folder`, in one of three ways. Each returns the sorted pairs to remove.
+    """Writes the link arrays of a store to `folder`.
 
+    Call one of `keep_all`, `draw` and `copy`. Each returns the sorted pairs that must leave the graph's edges.
     The graph's `links` join the node sets `ends`, whose nodes are numbered from `firsts` in the store.
 
     Attributes:
@@ -49,17 +51,15 @@ class LinkWriter:
         """Make all links training links, as in a new graph."""
         self._how = "none held out"
         self._write("train", map(from_keys, self._pieces()))
-        for part in _PARTS[1:]:
+        for part in _HELD_OUT:
             self._write(part, [])
         return _NO_PAIRS
 
     def draw(self, fractions: Sequence[float], seed: int, where: str) -> Array:
-        """Split the pairs at random. A pair's lot is a hash of the seed and its two ids, whatever the rows' order."""
+        """Split the pairs by a hash of the seed and of each pair's two ids, which ignores the order of the rows."""
         self._how, count = f"random, seed {seed}", self._links.pairs
         val, test = (round(share * count) for share in fractions[1:])
-        if count <= val + test or any(
-            share and not size for share, size in zip(fractions[1:], (val, test), strict=True)
-        ):
+        if count <= val + test or (fractions[1] and not val) or (fractions[2] and not test):
             raise UserError(
                 f"{where} has {plural(count, 'link')}, which is too few to hold out {fractions[1]:.0%} and "
                 f"{fractions[2]:.0%} of them. Give more edges, or change data.fractions."
@@ -67,20 +67,20 @@ class LinkWriter:
         of_sources = _id_hashes(self._ends[0])
         of_targets = of_sources if self._one_set else _id_hashes(self._ends[1])
 
-        def lots(keys: Array) -> Array:
+        def hashes(keys: Array) -> Array:
             sources, targets = from_keys(keys).T
             first, second = of_sources[sources], of_targets[targets]
             if self._one_set:
                 first, second = np.minimum(first, second), np.maximum(first, second)
             return seeded_hash(seeded_hash(first, seed) ^ second, seed)
 
-        # The test links have the lowest lots, so they stay the same when the validation share changes.
-        bounds = smallest(lambda: (lots(distinct(keys & ~1)) for keys in self._pieces()), [test, test + val])
+        # The test links have the lowest hashes, so they stay the same when the validation share changes.
+        bounds = smallest(lambda: (hashes(distinct(keys & ~1)) for keys in self._pieces()), [test, test + val])
         with ExitStack() as files:
             adders = [files.enter_context(row_writer(self._path(part), np.int64, 2)) for part in _PARTS[::-1]]
             add_held = files.enter_context(row_writer(self._scratch / "held.npy", np.int64))
             for keys in self._pieces():
-                parts = np.searchsorted(bounds, lots(keys), side="right")
+                parts = np.searchsorted(bounds, hashes(keys), side="right")
                 for number, add in enumerate(adders):
                     if len(chosen := keys[parts == number]):
                         add(from_keys(chosen) + self._firsts)
@@ -94,7 +94,7 @@ class LinkWriter:
             self._write(part, chunks)
             if not len(self._read(part)):
                 raise UserError(f"{given.where[part]} holds no pairs. Give it a source and a target in each row.")
-        keys = {part: distinct(np.sort(np.concatenate(list(self._keys(part))))) for part in _PARTS[1:]}
+        keys = {part: distinct(np.sort(np.concatenate(list(self._keys(part))))) for part in _HELD_OUT}
         held = _NO_PAIRS if given.recurring else distinct(np.sort(np.concatenate(list(keys.values())) >> 1))
 
         if "train" not in given.pairs:
@@ -107,7 +107,7 @@ class LinkWriter:
             if one in given.pairs:
                 self._check_apart(one, other, keys[other], given)
                 self._check_reverses(one, other, keys[other], given)
-        for part in _PARTS[1:]:
+        for part in _HELD_OUT:
             if f"{part}_negatives" in given.pairs:
                 self._check_negatives(part, keys[part], given)
         return held
@@ -119,7 +119,7 @@ class LinkWriter:
         if self._one_set:
             kind += f"{', ' if kind else ''}{'undirected' if self._symmetric else 'directed'}"
         negatives = []
-        for part in _PARTS[1:]:
+        for part in _HELD_OUT:
             if part in self.per_link:
                 negatives.append(f"{part}: {self.per_link[part]:,} for each link")
             elif self._path(f"{part}_negatives").exists():

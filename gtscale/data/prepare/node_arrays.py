@@ -24,7 +24,7 @@ class WrittenLabels(NamedTuple):
     encoding: LabelEncoding
     description: str
     node_type: str | None
-    needs_lots: bool
+    needs_random_split: bool
 
 
 def write_labels(
@@ -33,7 +33,8 @@ def write_labels(
     """Write the labels and any given splits of the one labelled node set, and add any doubts to `warnings`."""
     if origin.label_kind == "link":
         _save(labels.absent(graph.num_nodes).values, folder)
-        return WrittenLabels(LabelEncoding(task="link", classes=[], targets=[]), "none", None, needs_lots=False)
+        encoding = LabelEncoding(task="link", classes=[], targets=[])
+        return WrittenLabels(encoding, "none", None, needs_random_split=False)
 
     nodes, trained = _labelled_set(graph, origin, warnings), origin.transforms
     chosen = _encoded(nodes, origin, config)
@@ -54,10 +55,10 @@ def write_labels(
     is_absent = bool(np.isnan(chosen.values).all())
     description = "none" if is_absent else f"{chosen} on {nodes.node_type}" if graph.is_typed else str(chosen)
     node_type = None if is_absent and trained is None else nodes.node_type
-    return WrittenLabels(encoding, description, node_type, needs_lots=nodes.splits is None)
+    return WrittenLabels(encoding, description, node_type, needs_random_split=nodes.splits is None)
 
 
-def write_ids(graph: SourceGraph, with_lots: bool, where: str, folder: Path) -> int | None:
+def write_ids(graph: SourceGraph, with_hashes: bool, where: str, folder: Path) -> int | None:
     """Write text ids as UTF-8 bytes and offsets, and perhaps the hash of each, by which random splits are drawn.
 
     Returns:
@@ -73,7 +74,7 @@ def write_ids(graph: SourceGraph, with_lots: bool, where: str, folder: Path) -> 
     ends = np.frombuffer(offsets, np.int64)[ids.offset : ids.offset + len(ids) + 1]
     save_array(folder / "id_offsets.npy", ends - ends[0])
     save_array(folder / "id_text.npy", np.frombuffer(text, np.uint8)[ends[0] : ends[-1]])
-    if with_lots:
+    if with_hashes:
         with row_writer(folder / "lots.npy", np.uint64) as append:
             for hashes in id_hashes(ids):
                 append(hashes)

@@ -14,7 +14,7 @@ from scipy import sparse
 from gtscale.config import DataConfig
 from gtscale.data import limits
 from gtscale.data.arrays import Array, as_matrix, chunk_slices, node_numbers
-from gtscale.data.compression import check_promise, codec, open_unpacked
+from gtscale.data.compression import check_header_count, codec, open_unpacked
 from gtscale.data.readers.archive import NpzArchive
 from gtscale.data.source import EdgeChunk, EdgeSet, NodeSet, Origin
 from gtscale.errors import UserError, as_user_error
@@ -29,7 +29,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
     with as_user_error(f"{path} is not a whole Matrix Market file", "Correct it.", ValueError, OverflowError):
         rows, columns, entries, layout = scipy.io.mminfo(plain)[:4]
         nodes = _count_nodes((rows, columns), path)
-        check_promise(entries if layout == "coordinate" else rows * (rows - 1) // 2, plain, path)
+        check_header_count(entries if layout == "coordinate" else rows * (rows - 1) // 2, plain, path)
         matrix = sparse.coo_array(scipy.io.mmread(plain))
     weights = _weights(matrix.data, path)
     return NodeSet(nodes, ids=1), EdgeSet.from_arrays(matrix.row, matrix.col, nodes, str(path), weights)

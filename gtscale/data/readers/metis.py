@@ -14,7 +14,7 @@ import numpy as np
 from gtscale.config import DataConfig
 from gtscale.data import arrays, limits
 from gtscale.data.arrays import Array
-from gtscale.data.compression import check_promise, open_unpacked
+from gtscale.data.compression import check_header_count, open_unpacked
 from gtscale.data.source import EdgeChunk, EdgeSet, NodeSet, Origin
 from gtscale.errors import UserError
 
@@ -35,7 +35,7 @@ def read(origin: Origin, config: DataConfig, scratch: Path) -> tuple[NodeSet, Ed
         weights = max(weights, 1)  # The format promises a weight, even if the count says 0.
     node_width = has_size + has_weights * weights
     limits.check_width(node_width, str(path))
-    check_promise(nodes * max(1, node_width), path, path)
+    check_header_count(nodes * max(1, node_width), path, path)
 
     features: list[Array] = []  # It is filled as the edges are read.
     warnings: list[str] = []
