@@ -14,6 +14,8 @@ from gtscale.registry.tasks import TASKS
 # Whole numbers with more distinct values than this may as well be counts, so the user is asked.
 _MOST_GUESSED_CLASSES = 256
 _RANDOM_OUTPUTS = 8
+# A whole number with a trailing `.0` or `,00`, which is the same class as its one group. `1.000` may be a thousand.
+WHOLE_WITH_DECIMALS = r"^(-?\d+)[.,]0{1,2}$"
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Self
 import numpy as np
 
 from gtscale.data.arrays import Array
-from gtscale.data.labels import Labels
+from gtscale.data.labels import WHOLE_WITH_DECIMALS, Labels
 from gtscale.data.messages import plural, quoted_list
 from gtscale.data.transforms.base import Fitted
 from gtscale.errors import UserError
@@ -75,7 +75,7 @@ def _places(names: list[str], known: list[str]) -> list[int | None]:
     """Return each name's position in `known`, where `1`, `1.0` and `True` match unless `known` tells them apart."""
 
     def loose(name: str) -> str:
-        return _FLAGS.get(name.casefold()) or re.sub(r"^(-?\d+)[.,]0{1,2}$", r"\1", name.casefold())
+        return _FLAGS.get(name.casefold()) or re.sub(WHOLE_WITH_DECIMALS, r"\1", name.casefold())
 
     exact, alike = {name: k for k, name in enumerate(known)}, {loose(name): k for k, name in enumerate(known)}
     return [exact.get(name, alike.get(loose(name))) for name in names]

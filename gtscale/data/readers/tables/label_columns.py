@@ -86,7 +86,7 @@ def _parse(batches: list[Batch], name: str) -> tuple[Array, Array]:
 
 def _canonical(text: pa.Array) -> pa.Array:
     """Return the text in lower case, and whole numbers without a trailing `.0` or `.00`."""
-    return pc.replace_substring_regex(pc.utf8_lower(text), r"^(-?\d+)[.,]0{1,2}$", r"\1")
+    return pc.replace_substring_regex(pc.utf8_lower(text), labels.WHOLE_WITH_DECIMALS, r"\1")
 
 
 def _classes(text: pa.Array, identity: pa.Array, known: Array, values: Array) -> tuple[Array, list[str]]:
