@@ -25,6 +25,7 @@ from gtscale.parallel.operands import (
     edge_operands,
     edge_weights,
     node_operands,
+    overridable,
     own_heads,
 )
 from gtscale.parallel.operands import compute_type as compute_type
@@ -33,13 +34,8 @@ from gtscale.parallel.shard import Shard, as_shard
 from gtscale.parallel.sources import at_targets
 from gtscale.parallel.unfused_attention import unfused_attention
 
-# As with torch's own functions, a tensor subclass sees the whole call. Converted models rely on it.
-_overridable = torch.overrides.wrap_torch_function(
-    lambda *args, **kwargs: [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-)
 
-
-@_overridable
+@overridable
 def attention(
     q: Tensor,
     k: Tensor,
@@ -88,7 +84,7 @@ def attention(
     return attend(q, k, v, as_shard(graph), scale=scale, bias=bias)[0]
 
 
-@_overridable
+@overridable
 def sddmm(q: Tensor, k: Tensor, graph: Graph | Shard) -> Tensor:
     """Compute the dot product `q[i] . k[j]` for each edge `j -> i` and each head.
 
@@ -122,7 +118,7 @@ def sddmm(q: Tensor, k: Tensor, graph: Graph | Shard) -> Tensor:
     return samples.edges_from_heads(scores, count, q.shape[1])
 
 
-@_overridable
+@overridable
 def edge_softmax(scores: Tensor, graph: Graph | Shard) -> Tensor:
     """Compute the softmax of the scores over each node's incoming edges, for each head.
 
@@ -149,7 +145,7 @@ def edge_softmax(scores: Tensor, graph: Graph | Shard) -> Tensor:
     return part.block.edge_softmax(scores)
 
 
-@_overridable
+@overridable
 def spmm(weights: Tensor, v: Tensor, graph: Graph | Shard) -> Tensor:
     """Compute `out[i]`, the sum of `weights[e] * v[j]` over the edges `e = (j -> i)`, for each head.
 

@@ -14,19 +14,15 @@ from torch.distributed import ReduceOp
 
 from gtscale.kernels.backend import sum_type
 from gtscale.kernels.graph import Graph
+from gtscale.parallel.operands import overridable
 from gtscale.parallel.shard import Shard, as_shard, node_axis
 from gtscale.parallel.user_frames import warn_at_caller
 from gtscale.runtime.collectives import Collectives
 
 Reduction = Literal["sum", "mean", "max", "min"]
 
-# As with the operators, a converted model's tensors see the whole call.
-_overridable = torch.overrides.wrap_torch_function(
-    lambda *args, **kwargs: [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
-)
 
-
-@_overridable
+@overridable
 def reduce(x: Tensor, part: Graph | Shard, op: Reduction = "sum", *, samples: bool = False) -> Tensor:
     """Reduce the rows of all ranks to one, for use inside a model. Every rank must call it.
 
@@ -63,7 +59,7 @@ def reduce(x: Tensor, part: Graph | Shard, op: Reduction = "sum", *, samples: bo
     return out.to(x.dtype) if x.is_floating_point() else out
 
 
-@_overridable
+@overridable
 def fetch(z: Tensor, ids: Tensor, part: Graph | Shard, *, samples: bool = False) -> Tensor:
     """Return the rows of any nodes, whichever ranks own them. Every rank must call it.
 

@@ -13,6 +13,12 @@ _STORAGE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 # Beside a bias this low, fp32 would lose a node's scores and their log-sum-exp, by which ranks join their edges.
 _MASKING_BIAS = -1e6
 
+# A decorator for public operators. As with torch's own functions, a tensor subclass among the arguments then sees the
+# whole call. Converted models rely on it.
+overridable = torch.overrides.wrap_torch_function(
+    lambda *args, **kwargs: [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+)
+
 
 def autocast(x: Tensor) -> Tensor:
     """Return `x` in the type that autocast computes in."""
