@@ -1,6 +1,6 @@
 """Compressed sparse rows, and what is derived from them once and kept."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -107,6 +107,12 @@ class Csr:
         if self.edge_ids is None:
             return torch.arange(start, stop, device=self.offsets.device)
         return self.edge_ids[start:stop]
+
+    def chunks(self, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Yield the rows, the columns and the edge ids of `size` entries at a time."""
+        for start in range(0, self.num_edges, size):
+            stop = min(start + size, self.num_edges)
+            yield self.rows_of(start, stop), self.indices[start:stop], self.ids_of(start, stop)
 
 
 @torch.compiler.disable

@@ -139,11 +139,8 @@ def _finite(shift: Tensor) -> Tensor:
 
 
 def _chunks(csr: Csr, width: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield the row, column and edge id of every edge, a few thousand at a time."""
-    step = max(1, _CHUNK_ELEMENTS // max(1, width))
-    for start in range(0, csr.num_edges, step):
-        stop = min(start + step, csr.num_edges)
-        yield csr.rows_of(start, stop), csr.indices[start:stop], csr.ids_of(start, stop)
+    """Return `csr.chunks` of a size that suits rows of `width` elements."""
+    return csr.chunks(max(1, _CHUNK_ELEMENTS // max(1, width)))
 
 
 def _edge_rows(csr: Csr) -> Tensor:

@@ -4,7 +4,6 @@ A loop's source is its own row, so only the local edges change and nothing trave
 PyG, a loop joins a source and a target of the same id. Another rank may own that source, so the block is cut anew.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -69,7 +68,7 @@ def _build(part: Shard) -> Loops:
     old, edges, device = part.block.local, part.block.num_edges, part.device
     nodes = torch.arange(min(old.num_rows, old.num_columns), device=device)
     replaced, degrees = torch.full_like(nodes, -1), old.offsets.diff()
-    for rows, columns, ids in _chunks(old):
+    for rows, columns, ids in old.chunks(_CHUNK_EDGES):
         is_loop = rows == columns
         replaced.scatter_reduce_(0, rows[is_loop], ids[is_loop], "amax")
         degrees.index_add_(0, rows, -is_loop.long())
@@ -81,7 +80,7 @@ def _build(part: Shard) -> Loops:
     origin = torch.empty(
         local + remote, dtype=torch.int32 if edges + len(nodes) < 2**31 else torch.int64, device=device
     )
-    for rows, columns, ids in _chunks(old):
+    for rows, columns, ids in old.chunks(_CHUNK_EDGES):
         others = (rows != columns).nonzero()[:, 0]
         places = done + torch.arange(len(others), device=device) + rows[others].clamp_(max=len(nodes))
         indices[places], origin[places] = columns[others], ids[others].to(origin.dtype)
@@ -118,10 +117,3 @@ def _build_bipartite(part: Shard) -> Loops:
     origin = with_loops(positions, part.block.num_edges + torch.arange(len(nodes)))[order]
     global_ids = with_loops(edge_ids(part, edges.positions).cpu(), part.total_edges + nodes)[order]
     return Loops(made.block, global_ids, origin.to(part.device), replaced.to(part.device))
-
-
-def _chunks(csr: Csr) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield the rows, the columns and the ids of each chunk of edges."""
-    for start in range(0, csr.num_edges, _CHUNK_EDGES):
-        stop = min(start + _CHUNK_EDGES, csr.num_edges)
-        yield csr.rows_of(start, stop), csr.indices[start:stop], csr.ids_of(start, stop)
