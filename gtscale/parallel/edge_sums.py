@@ -18,3 +18,8 @@ def in_degrees(part: Shard) -> Tensor:
     if part.edge_mask is None:
         return torch.stack([piece.offsets.diff() for piece in part.block.pieces]).sum(0)
     return sum_edges(torch.ones(part.block.num_edges, 1, device=part.device), part)[:, 0].long()
+
+
+def weighted_in_degrees(part: Shard, weights: Tensor | None) -> Tensor:
+    """Return the sum of the `[edges]` weights that enter each row of the block, or `in_degrees` without weights."""
+    return in_degrees(part) if weights is None else sum_edges(weights[:, None], part)[:, 0]

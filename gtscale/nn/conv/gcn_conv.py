@@ -16,7 +16,7 @@ from gtscale.nn.conv.base import (
     values_of,
 )
 from gtscale.nn.linear import glorot_linear
-from gtscale.parallel.edge_sums import in_degrees, sum_edges
+from gtscale.parallel.edge_sums import weighted_in_degrees
 from gtscale.parallel.self_loops import with_self_loops
 
 
@@ -98,7 +98,7 @@ class GCNConv(Conv):
 
         x = self.lin(x)
         if self.normalize:  # Each end scales its own row, so no degree travels and no edge needs a weight.
-            degrees = in_degrees(part) if edge_weight is None else sum_edges(edge_weight[:, None], part)[:, 0]
+            degrees = weighted_in_degrees(part, edge_weight)
             degrees = degrees[part.own_rows, None].to(sum_type(x.dtype))
             scale = degrees.masked_fill(degrees == 0, torch.inf).rsqrt()
             out = (ops.aggregate((x * scale).to(x.dtype), part, edge_weight) * scale).to(x.dtype)

@@ -12,7 +12,7 @@ from gtscale.kernels.dropout import dropout
 from gtscale.nn.conv.base import along_flow
 from gtscale.nn.dropout import make_key
 from gtscale.parallel.across_nodes import reduce
-from gtscale.parallel.edge_sums import in_degrees, sum_edges
+from gtscale.parallel.edge_sums import weighted_in_degrees
 from gtscale.parallel.self_loops import with_self_loops
 from gtscale.parallel.shard import Shard
 from gtscale.parallel.sources import sum_at_sources
@@ -103,7 +103,7 @@ def _normalized(
         fill = 2.0 if getattr(layer, "improved", False) else 1.0
         part, weights = looped, None if weights is None else loops.extend_weights(weights, part.edge_mask, fill)
     part, weights = along_flow(layer.flow, part, weights)
-    degrees = in_degrees(part) if weights is None else sum_edges(weights[:, None], part)[:, 0]
+    degrees = weighted_in_degrees(part, weights)
     return part, weights, _power(degrees[part.own_rows], -0.5, dtype)
 
 
