@@ -12,7 +12,7 @@ from gtscale.parallel.block import Block
 from gtscale.parallel.cut import HostGraph
 from gtscale.parallel.exchange.halo import Halo
 from gtscale.parallel.shard import Shard
-from gtscale.parallel.sources import edge_ids, edges_into, fetch, source_ids
+from gtscale.parallel.sources import edge_ids, edges_into, fetch_remote, source_ids
 from gtscale.parallel.split_block import SplitBlock
 from gtscale.parallel.strategies import layout_of, make_shard
 
@@ -24,7 +24,7 @@ class _Reversed(NamedTuple):
     arrivals: Tensor  # for each edge of `block`, its row in what `route` fetches
 
     def move(self, edge_tensor: Tensor) -> Tensor:
-        rows = fetch(edge_tensor.reshape(len(edge_tensor), edge_tensor.shape[1:].numel()), self.route)
+        rows = fetch_remote(edge_tensor.reshape(len(edge_tensor), edge_tensor.shape[1:].numel()), self.route)
         return rows.index_select(0, self.arrivals).view(len(self.arrivals), *edge_tensor.shape[1:])
 
 

@@ -51,7 +51,7 @@ def source_rows(x: Tensor, part: Shard) -> Tensor:
         rows = heads.to_block(rows[:, None].expand(-1, len(heads.counts), -1))[0][:, 0]
     if isinstance(block, SplitBlock):
         exchange = block.exchange if x.is_floating_point() else replace(block.exchange, wire=None)
-        rows = torch.cat([rows, fetch(rows, exchange)])
+        rows = torch.cat([rows, fetch_remote(rows, exchange)])
     return rows.view(len(rows), *x.shape[1:])
 
 
@@ -92,7 +92,7 @@ def sum_at_sources(weights: Tensor, part: Shard) -> Tensor:
     return own[part.sources.own_rows, 0]
 
 
-def fetch(rows: Tensor, exchange: Exchange) -> Tensor:
+def fetch_remote(rows: Tensor, exchange: Exchange) -> Tensor:
     """Return what `exchange` fetches of all ranks' `[rows, width]`, differentiably."""
     return _Fetch.apply(exchange, rows)
 

@@ -10,7 +10,7 @@ from gtscale.kernels.attention import Edges, Nodes, Scoring
 from gtscale.kernels.backend import as_dot_product, sum_type
 from gtscale.kernels.dropout import dropout
 from gtscale.parallel.block import Block, WeightedSums
-from gtscale.parallel.sources import fetch
+from gtscale.parallel.sources import fetch_remote
 from gtscale.parallel.split_block import SplitBlock
 
 _CHUNK_ELEMENTS = 2**23
@@ -47,7 +47,7 @@ def _gatv2_scores(block: Block, nodes: Nodes, scoring: Scoring) -> Tensor:
     assert nodes.att is not None and scoring.negative_slope is not None
     slope, columns = scoring.negative_slope, [nodes.k]
     if isinstance(block, SplitBlock):
-        columns.append(fetch(nodes.k.flatten(1), block.exchange).unflatten(1, nodes.k.shape[1:]))
+        columns.append(fetch_remote(nodes.k.flatten(1), block.exchange).unflatten(1, nodes.k.shape[1:]))
 
     def of_chunk(q: Tensor, k: Tensor, att: Tensor, targets: Tensor, sources: Tensor) -> Tensor:
         return (leaky_relu(q[targets].to(att.dtype) + k[sources], slope) * att).sum(-1)
