@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from gtscale.nn.batch_norm import BatchNorm
 from gtscale.nn.dropout import Dropout
-from gtscale.registry.layers import LAYERS
+from gtscale.registry.layers import convolutions
 
 if TYPE_CHECKING:
     from gtscale.nn.conv.agnn_conv import AGNNConv as AGNNConv
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from gtscale.pyg.convert import convert
 
 __all__ = ["BatchNorm", "Dropout", "convert"]
-__all__ += [layer.class_name for layer in LAYERS.values() if not layer.precomputes]
+__all__ += [layer.class_name for layer in convolutions()]
 
 # A model that version 0.1.0 saved whole, with `torch.save`, names its classes by these modules. This package answers
 # for all of them, and for the private classes that such a model holds.
@@ -34,7 +34,7 @@ sys.modules.update({f"{__name__}.{name}": sys.modules[__name__] for name in _REL
 
 def __getattr__(name: str) -> Any:
     """Load a registered layer or `convert` on first use. Both are built on this package, so it cannot import them."""
-    paths = {layer.class_name: layer.path for layer in LAYERS.values() if not layer.precomputes}
+    paths = {layer.class_name: layer.path for layer in convolutions()}
     paths |= _RELEASED_CLASSES | {"convert": "gtscale.pyg.convert:convert"}
     if name not in paths:
         raise AttributeError(f"module 'gtscale.nn' has no attribute {name!r}")

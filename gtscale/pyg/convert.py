@@ -13,7 +13,7 @@ from gtscale.nn.conv.base import Conv
 from gtscale.pyg.hooks import ShardingHooks
 from gtscale.pyg.layers.message_passing import adapt, chunk_notice, is_adapted
 from gtscale.pyg.rows.unsafe_ops import DENSE_ADVICE
-from gtscale.registry.layers import LAYERS
+from gtscale.registry.layers import convolutions
 
 _METHODS = ("forward", "message", "aggregate", "message_and_aggregate", "update", "edge_update")
 # PyG's packages whose modules cannot work on a shard, but for the linear maps among them.
@@ -85,7 +85,7 @@ def with_pyg_layers(model: nn.Module) -> nn.Module:
 
     modules, replacements = list(model.modules()), {}
     for layer in modules:
-        if any(type(layer) is entry.load() for entry in LAYERS.values() if not entry.precomputes):
+        if any(type(layer) is entry.load() for entry in convolutions()):
             if not hasattr(pyg, name := type(layer).__name__):
                 raise UserError(f"PyG has no {name} to compare with. Pass --no-pyg.")
             with as_user_error(f"PyG's {name} cannot take the names of these types", "Pass --no-pyg.", KeyError):
@@ -166,7 +166,7 @@ def _is_aggregation_of(module: nn.Module, name: str) -> bool:
 
 def _counterpart(module: nn.Module) -> type[Conv] | None:
     """Return the registered layer that stands in for `module`, if that is PyG's layer of the same name."""
-    for layer in LAYERS.values():
+    for layer in convolutions():
         if isinstance(module, getattr(_pyg(), layer.class_name, ())):
             return layer.load()
     return None

@@ -89,3 +89,8 @@ LAYERS = {
         precomputes=True,
     ),
 }
+
+
+def convolutions() -> list[Layer]:
+    """Return the entries whose `path` names a layer. The others name a whole model."""
+    return [layer for layer in LAYERS.values() if not layer.precomputes]
