@@ -8,6 +8,7 @@ from torch import nn
 from gtscale.data import Dataset
 from gtscale.data.transforms import Transforms
 from gtscale.data.transforms.label_encoding import LabelEncoding
+from gtscale.data.transforms.schema import EdgeTransforms, NodeTransforms
 from gtscale.errors import UserError
 from gtscale.models.graph_model import GraphModel
 from gtscale.models.link_decoder import ATTRIBUTE
@@ -74,13 +75,38 @@ def _leaks(now: Description, then: Description) -> Iterator[str]:
 
 def _changed_transforms(now: Transforms, then: Transforms) -> Iterator[str]:
     """Yield, in words, each way in which the weights read something else than they were trained to."""
-    changed = {name for name, value in now if value != getattr(then, name)}
-    if changed & {"node_columns", "edge_columns", "featureless", "encodings"}:
+    if _feature_layout(now) != _feature_layout(then):
         yield "other feature columns or categories, so some weights now read other features"
-    elif changed & {"node_scaling", "edge_scaling", "encoding_scaling", "standardize"}:
+    elif _standardization(now) != _standardization(then):
         yield "its features standardised with other means and deviations, so the weights now read them on another scale"
-    if changed & {"undirected", "expander"}:
+    if (now.undirected, now.expander) != (then.undirected, then.expander):
         yield "another data.undirected or data.expander, so its layers were trained on other kinds of edges"
+
+
+def _fitted_sets(transforms: Transforms) -> tuple[list[NodeTransforms], list[EdgeTransforms]]:
+    """Return what was fitted to each node set and each edge set. A graph without types has one of each."""
+    nodes = list(transforms.node_types.values()) or [transforms.of_nodes(None)]
+    return nodes, transforms.relations or [transforms.of_edges(None)]
+
+
+def _feature_layout(transforms: Transforms) -> list[object]:
+    """Return what decides the meaning of each feature. It holds lists, since equal dicts may differ in their order."""
+    nodes, edges = _fitted_sets(transforms)
+    tables = [fitted.columns for fitted in nodes] + [fitted.columns for fitted in edges]
+    return [
+        list(transforms.node_types),
+        [fitted.relation for fitted in edges],
+        [(list(columns.numbers.items()), columns.encoders) for columns in tables],
+        [fitted.featureless for fitted in nodes],
+        transforms.encodings,
+    ]
+
+
+def _standardization(transforms: Transforms) -> list[object]:
+    """Return the statistics of the features that are standardised. Those of the others only fill their gaps."""
+    nodes, edges = _fitted_sets(transforms)
+    scalings = [fitted.scaling for fitted in nodes] + [fitted.scaling for fitted in edges]
+    return [(x.means, x.deviations, x.sparse) for x in (*scalings, transforms.encoding_scaling) if x.deviations]
 
 
 def _with_fitting_decoder(weights: Tensors, model: nn.Module, console: Console) -> Tensors:

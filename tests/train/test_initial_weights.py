@@ -9,6 +9,7 @@ import torch
 from gtscale.errors import UserError
 from gtscale.runs.checkpoint import read_best
 from tests.commands import QUICK, TINY
+from tests.typed_graphs import write_job
 
 TRAIN = f"gtscale train {TINY} {QUICK} model.hidden=8 model.heads=2 model.layers=1"
 FROZEN = "train.lr=1e-30"
@@ -82,6 +83,29 @@ def test_other_columns_of_the_same_width_draw_a_warning(command, tmp_path):
     warning = "source had other feature columns"
     assert warning not in command(f"{train} data.nodes.features=a train.init_from=source").err
     assert warning in command(f"{train} data.nodes.features=b train.init_from=source").err
+    assert command(f"{train} data.nodes.features=[a,b] output=both").status == 0
+    assert "both had other feature columns" in command(f"{train} data.nodes.features=[b,a] train.init_from=both").err
+
+
+def test_other_columns_of_a_node_type_draw_a_warning(command, tmp_path):
+    write_job(tmp_path)
+    train, key = f"gtscale train job.yaml {QUICK}", "data.node_types.author.features"
+    assert command(f"{train} {key}=x0 output=source").status == 0
+    same, other = (command(f"{train} {key}={column} train.init_from=source") for column in ("x0", "x1"))
+    assert same.status == other.status == 0
+    assert "source had" not in same.err and "source had other feature columns" in other.err
+
+
+@pytest.mark.parametrize("standardize", ["true", "false"])
+def test_other_statistics_draw_a_warning_only_if_they_standardise(command, tmp_path, standardize):
+    for name, shift in (("old.csv", 0), ("new.csv", 5)):
+        (tmp_path / name).write_text("id,a,y\n" + "".join(f"{k},{k + shift},{k % 2}\n" for k in range(20)))
+    (tmp_path / "e.csv").write_text("source,target\n0,1\n1,0\n")
+    columns = "data.nodes.id=id data.nodes.label=y data.nodes.features=a"
+    train = f"gtscale train {QUICK} model.hidden=8 data.edges=e.csv {columns} data.standardize={standardize}"
+    assert command(f"{train} data.nodes.path=old.csv output=source").status == 0
+    ended = command(f"{train} data.nodes.path=new.csv train.init_from=source")
+    assert ended.status == 0 and ("source had its features standardised" in ended.err) == (standardize == "true")
 
 
 @pytest.mark.parametrize(
