@@ -97,9 +97,7 @@ class BinaryCard(ClassCard):
         return replace(super().baseline(), logits=torch.zeros_like(self.logits))
 
     def measure_baseline(self, metric: str) -> float | None:
-        if metric in OF_POSITIVE_ANSWERS:
-            return replace(self, predicted=torch.ones_like(self.predicted)).measure(metric)
-        return super().measure_baseline(metric)
+        return _yes_or_no_baseline(self, metric)
 
     def diagnostics(self, split: str) -> Diagnostics:
         return super().diagnostics(split).model_copy(update={"precision_recall": self._precision_recall()})
@@ -141,14 +139,11 @@ class MultilabelCard(Scorecard):
         return replace(self, predicted=majority, logits=torch.zeros_like(self.logits))
 
     def measure_baseline(self, metric: str) -> float | None:
-        if metric in OF_POSITIVE_ANSWERS:
-            return replace(self, predicted=torch.ones_like(self.predicted)).measure(metric)
-        return super().measure_baseline(metric)
+        return _yes_or_no_baseline(self, metric)
 
     def only_answer(self) -> str | None:
-        if (self.predicted == self.predicted[0]).all() and (
-            (self.labels == 0).any(0) & (self.labels == 1).any(0)
-        ).any():
+        has_both_classes = (self.labels == 0).any(0) & (self.labels == 1).any(0)
+        if (self.predicted == self.predicted[0]).all() and has_both_classes.any():
             return "the same targets" if self.predicted.any() else "no target"
         return None
 
@@ -201,6 +196,13 @@ class RegressionCard(Scorecard):
             edges=edges.tolist(),
             counts=np.histogram(residuals, edges)[0].tolist(),
         )
+
+
+def _yes_or_no_baseline(card: BinaryCard | MultilabelCard, metric: str) -> float | None:
+    """Return the baseline's score. For precision, recall and F1 it always says yes, since always saying no scores 0."""
+    if metric in OF_POSITIVE_ANSWERS:
+        return replace(card, predicted=torch.ones_like(card.predicted)).measure(metric)
+    return card.baseline().measure(metric)
 
 
 def _count_rows(names: list[str], counts: ClassCounts, **others: Tensor) -> list[Row]:
