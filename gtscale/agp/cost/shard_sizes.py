@@ -44,7 +44,7 @@ class ShardSizes:
     @property
     def source_rows(self) -> Floats:
         """The rows of each node group that others may read."""
-        return self.rows if self.copies is None else self.copies.reshape(len(self.rows), -1).sum(1)
+        return _source_rows(self.rows, self.copies)
 
     @property
     def head_groups(self) -> int:
@@ -122,21 +122,44 @@ class ShardCounter:
         remote, halo, provenance = np.zeros(1), np.zeros((1, 1)), Provenance.MEASURED
         if plan.node_groups > 1:
             remote, halo = self._sample.crossings(rows, order, edges)
-            halo = np.minimum(halo, rows if copies is None else copies.reshape(len(rows), -1).sum(1))
+            halo = np.minimum(halo, _source_rows(rows.astype(float), copies))
             provenance = Provenance.MEASURED if self._sample.share == 1 else Provenance.INTERPOLATED
-        reuse = self._reuse_by_id if order is None else edge_sample.reuse(dataset, order)
-        counts = nodes, loss_nodes, rows.astype(float), edges - remote, remote, for_loss, halo
-        return ShardSizes(*counts, reuse, order is not None, provenance, copies)
+        return ShardSizes(
+            nodes=nodes,
+            loss_nodes=loss_nodes,
+            rows=rows.astype(float),
+            local=edges - remote,
+            remote=remote,
+            for_loss=for_loss,
+            halo=halo,
+            reuse=self._reuse_by_id if order is None else edge_sample.reuse(dataset, order),
+            reordered=order is not None,
+            provenance=provenance,
+            copies=copies,
+        )
 
 
 def random_shards(workload: Workload, plan: Plan) -> ShardSizes:
     """Return equal shards of a graph without locality or hubs. Real graphs have smaller halos."""
     groups, total = plan.node_groups, workload.size.nodes
     rows, edges = np.full(groups, total / groups), np.full(groups, workload.size.edges / groups)
-    halo = (1 - np.eye(groups)) * rows * -np.expm1(-edges / total)
     nodes, local = np.full(plan.ranks, total / plan.ranks), edges / groups
-    loss_nodes, for_loss = nodes * workload.train_share, np.full(groups, workload.train_share)
-    counts = nodes, loss_nodes, rows, local, edges - local, for_loss, halo
     is_exact = workload.precomputes and workload.dataset is not None  # Each type is then divided evenly.
-    provenance = Provenance.MEASURED if is_exact else Provenance.ESTIMATED
-    return ShardSizes(*counts, edge_sample.UNIFORM, False, provenance, labelled_share=workload.labelled_share)
+    return ShardSizes(
+        nodes=nodes,
+        loss_nodes=nodes * workload.train_share,
+        rows=rows,
+        local=local,
+        remote=edges - local,
+        for_loss=np.full(groups, workload.train_share),
+        halo=(1 - np.eye(groups)) * rows * -np.expm1(-edges / total),
+        reuse=edge_sample.UNIFORM,
+        reordered=False,
+        provenance=Provenance.MEASURED if is_exact else Provenance.ESTIMATED,
+        labelled_share=workload.labelled_share,
+    )
+
+
+def _source_rows(rows: Floats, copies: Floats | None) -> Floats:
+    """Return each node group's rows, or under hgt the sum of its ranks' source copies."""
+    return rows if copies is None else copies.reshape(len(rows), -1).sum(1)
