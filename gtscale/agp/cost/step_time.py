@@ -12,7 +12,7 @@ from gtscale.agp.cost.edge_sample import Floats
 from gtscale.agp.cost.links import LinkCosts
 from gtscale.agp.cost.replay import Replay
 from gtscale.agp.cost.shard_sizes import ShardSizes
-from gtscale.agp.cost.work import Rates, Scale, Work, provenance_of
+from gtscale.agp.cost.work import Rates, Scale, Work, provenance_of, total_seconds
 from gtscale.agp.plan import Plan, StepTime
 from gtscale.agp.provenance import Provenance, Quantity
 from gtscale.agp.trace.lookup import count_parameters
@@ -74,7 +74,7 @@ class _Step:
             self.wait(-1)
         self.compute(self.work.outside_the_trace())
 
-        busiest = np.argmax(self.done[0].sum(0))
+        busiest = np.argmax(total_seconds(self.done))
         (on_edges, on_nodes), (rough_on_edges, rough_on_nodes) = self.done[..., busiest].tolist()
         waiting = float(self.clock.max()) - on_edges - on_nodes + self.exchanges * _overhead(self.cluster, self.plan)
         return StepTime(
@@ -130,14 +130,14 @@ class _Step:
 
     def compute(self, price: Floats) -> None:
         self.done += price
-        self.clock += price[0].sum(0)
+        self.clock += total_seconds(price)
 
     def start(self, message: _Message) -> None:
         """Begin a transfer. One that is still under way goes first."""
         transfer, group, bytes_sent = message
         ready = np.maximum(self.clock, self.link_free).reshape(-1, group).max(1).repeat(group)
         self.link_free = ready + transfer.seconds
-        self.under_way.append(_UnderWay(transfer, self.done[0].sum(0), self.link_free))
+        self.under_way.append(_UnderWay(transfer, total_seconds(self.done), self.link_free))
         self.link_provenance = max(self.link_provenance, transfer.provenance)
         if bytes_sent is not None:
             self.transfers += transfer.seconds
@@ -147,7 +147,7 @@ class _Step:
     def wait(self, place: int) -> None:
         """Wait for a transfer. Work that ran beside it has hidden only a share of it."""
         transfer, started, arrival = self.under_way.pop(place)
-        beside = np.minimum(self.done[0].sum(0) - started, transfer.seconds)
+        beside = np.minimum(total_seconds(self.done) - started, transfer.seconds)
         self.clock = np.maximum(self.clock, arrival) + (1 - transfer.overlap) * beside
 
 

@@ -19,6 +19,10 @@ HOST_TO_DEVICE = 2e10  # bytes a second from pinned memory over PCIe 4
 _UPDATE_BYTES = 48  # that the gradient's norm, its clipping and AdamW move for each weight
 _ROUGH_SHARE = 0.2  # A time counts as estimated once more than this share of it is.
 
+# A price is a `[2, 2, ranks]` array of seconds. These name the places along its first two axes.
+TOTAL, ESTIMATED_PART = 0, 1
+SPARSE, DENSE = 0, 1
+
 
 class Rates:
     """How fast one rank of a cluster computes."""
@@ -44,7 +48,7 @@ class Scale(NamedTuple):
 
 
 class Work:
-    """Prices a replay's calls. A price is `[all of it or its estimated part, sparse or dense, rank]`, in seconds."""
+    """Prices a replay's calls. A price is indexed as `[TOTAL or ESTIMATED_PART, SPARSE or DENSE, rank]`."""
 
     def __init__(self, replay: Replay, rates: Rates, scale: Floats) -> None:
         self._replay, self._rates, self._scale = replay, rates, scale[:, None]
@@ -55,13 +59,16 @@ class Work:
 
     def of(self, calls: Sequence[DenseCall | SparseCall]) -> Floats:
         """Price a run of calls. A CPU pays for making each of them, and a GPU only if it runs out of work."""
-        price = self._free()
+        price = self._zero_price()
         for call in calls:
             if call not in self._prices:
                 self._prices[call] = self._dense(call) if isinstance(call, DenseCall) else self._sparse(call)
             price += self._prices[call]
         calling = count_calls(calls) * self._rates.dense.call_seconds
-        price[0, 1] += calling if self._replay.device == "cpu" else np.maximum(calling - price[0].sum(0), 0)
+        if self._replay.device == "cpu":
+            price[TOTAL, DENSE] += calling
+        else:
+            price[TOTAL, DENSE] += np.maximum(calling - total_seconds(price), 0)
         return price * self._scale
 
     def whole_step(self) -> Floats:
@@ -79,9 +86,9 @@ class Work:
         if workload.built_in and (entries := workload.feature_entries) is not None:
             shape, columns = KernelShape("spmm", "fp32", True, 1, workload.config.model.hidden), features * self._ranks
             for rows, others in ((nodes, columns), (columns, nodes)):
-                price[0, 0] += self._rates.sparse.seconds(shape, rows, others, entries * nodes, UNIFORM).value
+                price[TOTAL, SPARSE] += self._rates.sparse.seconds(shape, rows, others, entries * nodes, UNIFORM).value
         elif replay.plan.parallel.features == "host" and replay.device == "cuda":
-            price[:, 1] += 2 * 4 * features * nodes / HOST_TO_DEVICE
+            price[:, DENSE] += 2 * 4 * features * nodes / HOST_TO_DEVICE
         return price * self._scale
 
     def _dense(self, call: DenseCall) -> Floats:
@@ -91,23 +98,30 @@ class Work:
             if precision == "fp32" and self._replay.workload.products_on(self._replay.device) == "tf32":
                 precision = "tf32"
         seconds, provenance = self._rates.dense.seconds(call.operator, precision, self._for_ranks(call.bytes), flops)
-        return self._priced(1, call.calls * seconds, provenance)
+        return self._priced(DENSE, call.calls * seconds, provenance)
 
     def _sparse(self, call: SparseCall) -> Floats:
         rows, columns, edges = map(self._for_ranks, (call.rows, call.columns, call.edges))
         shape, reuse = shape_of(call, self.size), self._replay.shards.reuse
-        return self._priced(0, *self._rates.sparse.seconds(shape, rows, columns, edges, reuse))
+        return self._priced(SPARSE, *self._rates.sparse.seconds(shape, rows, columns, edges, reuse))
 
     def _for_ranks(self, size: Size) -> Floats:
         return self.size(size) * self._ranks
 
-    def _free(self) -> Floats:
+    def _zero_price(self) -> Floats:
         return np.zeros((2, 2, len(self._ranks)))
 
     def _priced(self, kind: int, seconds: Floats, provenance: Provenance) -> Floats:
-        price = self._free()
-        price[: 2 if provenance == Provenance.ESTIMATED else 1, kind] = seconds
+        price = self._zero_price()
+        price[TOTAL, kind] = seconds
+        if provenance == Provenance.ESTIMATED:
+            price[ESTIMATED_PART, kind] = seconds
         return price
+
+
+def total_seconds(price: Floats) -> Floats:
+    """Return each rank's seconds of sparse and dense work together."""
+    return price[TOTAL].sum(0)
 
 
 def shape_of(call: SparseCall, size: Sizes) -> KernelShape:

@@ -12,7 +12,7 @@ import torch
 
 from gtscale.agp.calibration import Trial
 from gtscale.agp.cost.replay import Replay
-from gtscale.agp.cost.work import Scale, Work
+from gtscale.agp.cost.work import TOTAL, Scale, Work
 from gtscale.agp.plan import Plan, Prediction
 from gtscale.agp.profiler.hardware import local_hardware
 from gtscale.agp.profiler.shard_sample import sample_shard
@@ -68,7 +68,7 @@ class _TimedRank:
         workload = planner.workload
         sample, smaller, shards = sample_shard(workload, plan, planner.counter.shards(plan), share)
         work = Work(Replay(workload, smaller, shards, device.type), planner.rates, planner.rates.crowding(1))
-        self.predicted = work.whole_step()[0, :, 0]
+        self.predicted = work.whole_step()[TOTAL, :, 0]
         self.measured: list[tuple[float, float]] = []
         self._variant, self._peers = variant_of(workload, plan, device.type), AbsentPeers(smaller.ranks)
         self._rank = LoneRank(workload, self._variant, sample, self._peers, device, timed=True)
