@@ -9,7 +9,7 @@ best.safetensors holds its checksum in its metadata. That is taken over the whol
 
 import json
 import re
-from contextlib import suppress
+from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -127,13 +127,20 @@ def decode_state(content: bytes, folder: Path) -> State:
     return State.model_validate_json(metadata["state"])
 
 
-def newest_whole(run: Path) -> bytes | None:
-    """Return the newest undamaged checkpoint of the run in the folder `run`, whose job may be running."""
+def undamaged_checkpoints(run: Path) -> Iterator[tuple[int, Path, bytes]]:
+    """Yield the epoch, path and content of each checkpoint of the run in the folder `run`, the newest first."""
     for epoch, path in newest_first(run / "checkpoints"):
-        with suppress(OSError):
-            if path.name == file_name(epoch, content := path.read_bytes()):
-                return content
-    return None
+        try:
+            content = path.read_bytes()
+        except OSError:  # The run's job may be running, and have just deleted it.
+            continue
+        if path.name == file_name(epoch, content):
+            yield epoch, path, content
+
+
+def newest_undamaged(run: Path) -> bytes | None:
+    """Return the content of the first of `undamaged_checkpoints`, if there is one."""
+    return next((content for _, _, content in undamaged_checkpoints(run)), None)
 
 
 def read_state(path: Path) -> State | None:
@@ -179,7 +186,7 @@ def read_best(path: Path) -> BestWeights:
                 raise ValueError("it does not match its checksum")
             return BestWeights(weights, json.loads(metadata["job"]), json.loads(metadata.get("task", "{}")))
         job = {}
-        if saved := newest_whole(path.parent):
+        if saved := newest_undamaged(path.parent):
             state, tensors = Checkpoint.decode(saved, path.parent)
             is_of_that_epoch = str(state.best.epoch) == metadata.get("epoch")
             if is_of_that_epoch and _encode(weights) != _encode(strip_prefix(tensors, "best/")):

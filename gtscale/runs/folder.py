@@ -24,7 +24,7 @@ from gtscale.runs.checkpoint import (
     encode_best,
     file_name,
     newest_first,
-    newest_whole,
+    newest_undamaged,
     strip_prefix,
 )
 from gtscale.runs.preprocessing import Preprocessing
@@ -47,7 +47,7 @@ def default_folder(config: Config, name: str) -> Path:
 @explain_os_errors("read", "Check its permissions.")
 def altered_files(run: Path) -> list[str]:
     """Return a warning for each text file of the run in the folder `run` that is not as its job wrote it."""
-    if (content := newest_whole(run)) is None:
+    if (content := newest_undamaged(run)) is None:
         return []
     state = decode_state(content, run)
     found, altered = {"metrics.jsonl": _checksum(run / "metrics.jsonl", state.epoch)}, []

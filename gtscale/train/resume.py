@@ -16,7 +16,7 @@ from gtscale.data.locate import locate
 from gtscale.errors import UserError
 from gtscale.kernels.cuda import CudaBackend
 from gtscale.kernels.dispatch import backend_for
-from gtscale.runs.checkpoint import Checkpoint, State, decode_state, file_name, newest_first
+from gtscale.runs.checkpoint import Checkpoint, State, decode_state, undamaged_checkpoints
 from gtscale.runs.folder import NOT_IN_FOLDER_NAME, RunFolder, default_folder
 from gtscale.runs.preprocessing import require_same_text_models
 from gtscale.runs.records import Summary
@@ -109,10 +109,9 @@ def advice_on_earlier_run(output: Path, description: Description) -> str | None:
 
 def _last_state(folder: Path) -> tuple[float, State] | None:
     """Return the time and the state of the newest undamaged checkpoint that follows some training."""
-    for epoch, path in newest_first(folder / "checkpoints"):
+    for epoch, path, content in undamaged_checkpoints(folder):
         with suppress(OSError, UserError):  # Another run's format, or its job deleting a file, must not stop this one.
-            if path.name == file_name(epoch, content := path.read_bytes()):
-                return (path.stat().st_mtime, decode_state(content, folder)) if epoch else None
+            return (path.stat().st_mtime, decode_state(content, folder)) if epoch else None
     return None
 
 
