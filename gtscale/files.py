@@ -84,6 +84,18 @@ def locked(path: Path, otherwise: str, seconds: float | None = None) -> Iterator
                 fcntl.flock(file, fcntl.LOCK_UN)
 
 
+def nearest_existing(path: Path) -> Path:
+    """Return `path` if it exists, and otherwise the closest of its parents that does."""
+    path = path.absolute()
+    return next(found for found in (path, *path.parents) if found.exists())
+
+
+def can_write_in(folder: Path) -> bool:
+    """Tell whether `folder` is a writable folder, or can be made."""
+    nearest = nearest_existing(folder)
+    return nearest.is_dir() and os.access(nearest, os.W_OK)
+
+
 def refuse_to_replace(out: Path, inputs: Iterable[Path], option: str = "--out") -> None:
     """Raise `UserError` if `out` is one of `inputs` under any name, or lies in one that is a folder."""
     for path in inputs:

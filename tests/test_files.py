@@ -13,7 +13,7 @@ import pytest
 from gtscale.config import ParallelConfig
 from gtscale.data.prepare import build
 from gtscale.errors import UserError
-from gtscale.files import atomic_write, locked
+from gtscale.files import atomic_write, can_write_in, locked
 from gtscale.partition.stored import load_partition
 from gtscale.runs.folder import RunFolder
 from tests.data.helpers import dataset, edge_list, write_npz
@@ -84,3 +84,9 @@ def test_without_locks_a_requeue_takes_over_and_the_first_job_stops(no_locks, ru
             first.save_config(runs.config("train.lr=1"))
     assert_same_run(runs)
     assert not list(runs.folder.glob("run/.job-*"))
+
+
+def test_a_folder_can_be_made_below_a_folder_but_not_below_a_file(tmp_path):
+    (tmp_path / "file").touch()
+    assert can_write_in(tmp_path) and can_write_in(tmp_path / "new" / "folder")
+    assert not can_write_in(tmp_path / "file") and not can_write_in(tmp_path / "file" / "folder")

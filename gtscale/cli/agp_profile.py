@@ -1,6 +1,5 @@
 """The commands `agp profile` and `agp import` are the two ways to make a profile."""
 
-import os
 import shutil
 from itertools import count
 from pathlib import Path
@@ -10,7 +9,7 @@ import typer
 
 from gtscale.cli.job import load_model_config, names_graph, split_job
 from gtscale.errors import UserError
-from gtscale.files import atomic_write, refuse_to_replace
+from gtscale.files import atomic_write, can_write_in, refuse_to_replace
 from gtscale.runtime.allocator import allocator_warnings, reuse_buffers_on_cpu
 from gtscale.units import parse_size, size_text
 
@@ -45,7 +44,7 @@ def profile(
     workloads = models_to_time(config, hidden or [], quick, names_graph(*split_job(job)))
     refuse_to_replace(out, filter(Path.is_file, filter(None, [split_job(job)[0], *input_paths(config)])))
     known = _compute_from(compute, out)
-    if out.is_dir() or not os.access(next(folder for folder in out.absolute().parents if folder.exists()), os.W_OK):
+    if out.is_dir() or not can_write_in(out.parent):
         raise UserError(f"Cannot write {out}. Give --out a file in a writable folder.")
 
     from gtscale.agp.profiler.profiler import take_profile

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import typer
 
 import gtscale
+from gtscale.files import can_write_in
 from gtscale.memory_limit import process_limit
 
 if TYPE_CHECKING:
@@ -80,9 +81,7 @@ def _cache() -> str:
     from gtscale.cache import cache_folder
 
     folder = cache_folder().absolute()
-    nearest = next(path for path in (folder, *folder.parents) if path.exists())
-    writable = nearest.is_dir() and os.access(nearest, os.W_OK)
-    return str(folder) if writable else f"{folder} is not writable: set GTSCALE_CACHE to a folder that is"
+    return str(folder) if can_write_in(folder) else f"{folder} is not writable: set GTSCALE_CACHE to a folder that is"
 
 
 def _why_no_gpu() -> str:

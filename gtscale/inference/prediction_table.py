@@ -1,6 +1,5 @@
 """The CSV, Parquet or Excel file that `gtscale predict` writes."""
 
-import os
 import warnings
 from collections.abc import Iterator
 from itertools import chain
@@ -14,7 +13,7 @@ import pyarrow.parquet
 
 from gtscale.data.messages import plural
 from gtscale.errors import UserError, as_user_error
-from gtscale.files import atomic_write
+from gtscale.files import atomic_write, can_write_in, nearest_existing
 from gtscale.inference.workbook import MAX_ROWS, WorkbookWriter, check_size
 
 _WRITERS = {".csv": pyarrow.csv.CSVWriter, ".parquet": pyarrow.parquet.ParquetWriter, ".xlsx": WorkbookWriter}
@@ -27,8 +26,7 @@ def check_destination(path: Path, flag: str = "--out") -> None:
     """Refuse a path that `write_table` could not write, before any work is spent on it."""
     if path.suffix.lower() not in _WRITERS or path.is_dir():
         raise UserError(f"Cannot write {path}. Give {flag} the name of a .csv, .parquet or .xlsx file.")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
+    if not can_write_in(folder := nearest_existing(path.parent)):
         raise UserError(f"Cannot write {path}: {folder} is not a writable folder. Choose another {flag}.")
 
 
