@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gtscale.cli.job import load_model_config, names_graph, split_job
-from gtscale.errors import UserError
+from gtscale.errors import UserError, explain_os_errors
 from gtscale.files import atomic_write, can_write_in, refuse_to_replace
 from gtscale.runtime.allocator import allocator_warnings, reuse_buffers_on_cpu
 from gtscale.units import parse_size, size_text
@@ -129,13 +129,11 @@ def _compute_from(name: str | None, out: Path) -> "Cluster | None":
 def _back_up(path: Path) -> Path:
     """Copy a file to the first of NAME.1.bak, NAME.2.bak and so on that does not exist."""
     copy = next(name for number in count(1) if not (name := path.with_name(f"{path.name}.{number}.bak")).exists())
-    try:
-        with atomic_write(copy) as partial:
-            shutil.copyfile(path, partial)
-    except OSError as error:
-        raise UserError(
-            f"Cannot keep a copy in {copy}: {error.strerror}. Move the profile to a writable folder."
-        ) from None
+    with (
+        explain_os_errors("keep a copy in", "Move the profile to a writable folder.", copy),
+        atomic_write(copy) as partial,
+    ):
+        shutil.copyfile(path, partial)
     return copy
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from gtscale.config import Config, load_config
 from gtscale.config.roles import Role, keys_with
-from gtscale.errors import UserError
+from gtscale.errors import UserError, explain_os_errors
 from gtscale.runs.diagnostics import Diagnostics
 from gtscale.runs.records import EpochRecord, Phases, Summary, read_metrics, read_summary
 
@@ -62,12 +62,10 @@ def read_run(folder: Path) -> Run:
         inner = sorted(folder.glob("*/metrics.jsonl"))
         fix = f"Did you mean {folder / '*'}?" if inner else "Give the folder that `gtscale train` printed."
         raise UserError(f"{folder} is not a run: it has no metrics.jsonl. {fix}")
-    try:
+    with explain_os_errors("read", "Check its permissions."):
         records = read_metrics(metrics)
         summary = read_summary(summary_file, Summary) if summary_file.exists() else None
         diagnostics = read_summary(path, Diagnostics) if (path := folder / "diagnostics.json").exists() else None
-    except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.") from None
     if not records:
         raise UserError(f"{metrics} has no epoch yet. Wait for the first.")
     return Run(folder, load_config(folder / "config.yaml"), records, summary, diagnostics)

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from gtscale.config import Config
-from gtscale.errors import UserError
+from gtscale.errors import UserError, explain_os_errors
 from gtscale.runs.folder import RunFolder
 from gtscale.runs.records import EpochRecord
 from gtscale.runtime.job import Job
@@ -67,10 +67,8 @@ def _tensorboard(folder: RunFolder, first_epoch: int) -> Iterator[Callback]:
 def _trace(folder: Path, job: Job, epochs_left: int) -> Iterator[Callback]:
     """Profile a few epochs. Every rank writes a file for Perfetto or chrome://tracing."""
     path = folder / "trace" / f"rank-{job.rank}.json"
-    try:
+    with explain_os_errors("write", "Set train.trace=false.", path):
         path.parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Set train.trace=false.") from error
     kinds = torch.profiler.ProfilerActivity
     with torch.profiler.profile(
         activities=[kinds.CPU, kinds.CUDA] if job.device.type == "cuda" else [kinds.CPU],

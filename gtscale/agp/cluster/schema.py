@@ -14,7 +14,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, model_v
 
 from gtscale.checked_json import pop_checksum, with_checksum
 from gtscale.config.fields import Section
-from gtscale.errors import UserError
+from gtscale.errors import UserError, explain_os_errors
 from gtscale.files import atomic_write
 
 FORMAT_VERSION = 4  # Earlier versions are read as they are: see `earlier_profiles`.
@@ -236,13 +236,13 @@ def sweeps_of(samples: Iterable[T]) -> dict[Any, list[T]]:
 def read_profile(path: Path) -> Cluster:
     """Read a profile of this or any earlier format version."""
     again = "Make it again with `agp profile` or `agp import`."
+    with explain_os_errors("read the profile", "Check the path.", path):
+        content = path.read_bytes()
+    if not content:
+        raise UserError(f"The profile {path} is empty. {again}")
     try:
-        values = json.loads(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read the profile {path}: {error.strerror}. Check the path.") from None
+        values = json.loads(content)
     except (ValueError, RecursionError) as error:
-        if not path.stat().st_size:
-            raise UserError(f"The profile {path} is empty. {again}") from None
         raise UserError(f"The profile {path} is cut short or is not JSON ({error}). {again}") from None
     if not isinstance(values, dict) or not {"format_version", "hardware"} & values.keys():
         raise UserError(f"{path} is not a cluster profile. Make one with `agp profile` or `agp import`.")
@@ -267,8 +267,5 @@ def read_profile(path: Path) -> Cluster:
 def write_profile(cluster: Cluster, path: Path) -> None:
     """Write a profile. An earlier one at `path` is replaced whole or not at all."""
     values = with_checksum(json.loads(cluster.model_dump_json(exclude_none=True)))
-    try:
-        with atomic_write(path) as partial:
-            partial.write_text(json.dumps(values, indent=1) + "\n")
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+    with explain_os_errors("write", "Choose another --out.", path), atomic_write(path) as partial:
+        partial.write_text(json.dumps(values, indent=1) + "\n")
