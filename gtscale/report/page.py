@@ -10,6 +10,7 @@ import gtscale
 from gtscale.report import charts, findings, quality
 from gtscale.report.charts import COLOURS, Curve, chart, colour
 from gtscale.report.results import Run, grouped
+from gtscale.runs.diagnostics import split_name
 from gtscale.units import size_text, time_text
 
 
@@ -29,6 +30,7 @@ def render(runs: Sequence[Run]) -> str:
     environment.filters |= {"seconds": time_text, "size": size_text, "spread": findings.spread}
     environment.filters |= {"metric": quality.title, "score": quality.score_text, "count": "{:,}".format}
     environment.filters["baseline_on_test"] = quality.baseline_on_test
+    environment.filters["split_name"] = split_name
     environment.globals["quality"] = quality
     groups = grouped(runs) if len(runs) > 1 else {}
     return environment.get_template("page.html").render(
@@ -66,19 +68,14 @@ def _errors(run: Run) -> list[Panel]:
         note = "Each threshold gives one point, and the dot is the run's. The dashed line is guessing at random."
         return [Panel("Precision and recall", svg, note=note)]
     if ranking := found.ranking:
-        links = f"{found.nodes:,} {quality.split_name(found.split)} links"
+        hits_note = f"The share of the {found.cases} in the top K. The dashed line is chance."
+        ranks_note = f"Where each link stands among {quality.negatives_text(ranking)}."
         return [
-            Panel(
-                "Hits@K",
-                charts.hits(ranking),
-                note=f"The share of the {links} in the top K. The dashed line is chance.",
-            ),
-            Panel(
-                "Ranks", charts.ranks(ranking), note=f"Where each link stands among {quality.negatives_text(ranking)}."
-            ),
+            Panel("Hits@K", charts.hits(ranking), note=hits_note),
+            Panel("Ranks", charts.ranks(ranking), note=ranks_note),
         ]
     if residuals := found.residuals:
-        nodes = f"{sum(residuals.counts):,} {quality.split_name(found.split)} nodes"
+        nodes = f"{sum(residuals.counts):,} {split_name(found.split)} nodes"
         sample = nodes if len(residuals.labels) == sum(residuals.counts) else f"{len(residuals.labels)} of the {nodes}"
         return [
             Panel("Labels against predictions", charts.scatter(residuals), note=f"{residuals.target}, for {sample}."),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gtscale import units
 from gtscale.registry.metrics import OF_POSITIVE_ANSWERS, find_metric
 from gtscale.report.results import Run
-from gtscale.runs.diagnostics import Confusion, Ranking, Row
+from gtscale.runs.diagnostics import Confusion, Ranking, Row, split_name
 from gtscale.runs.records import Summary
 
 _MOST_ROWS = 20  # of a table of classes or targets
@@ -49,10 +49,6 @@ def scored_split(summary: Summary) -> str:
 
 def baseline_on_test(summary: Summary) -> float | None:
     return summary.baseline.get("test", {}).get(summary.metric)
-
-
-def split_name(split: str) -> str:
-    return "validation" if split == "val" else split
 
 
 def verdict(run: Run) -> str:

@@ -61,5 +61,15 @@ class Diagnostics(BaseModel):
     residuals: Residuals | None = None
     ranking: Ranking | None = None
 
+    @property
+    def cases(self) -> str:
+        """What was scored, in words, such as "43 test nodes"."""
+        return f"{self.nodes:,} {split_name(self.split)} {'links' if self.ranking else 'nodes'}"
+
     def encode(self) -> bytes:
         return f"{strict_json(self.model_dump())}\n".encode()
+
+
+def split_name(split: str) -> str:
+    """Return the word for the split "val" or "test" in a sentence."""
+    return "validation" if split == "val" else split

@@ -41,10 +41,8 @@ def assess(trainer: Trainer, best: Best) -> Assessment:
         baseline[split] = {name: card.measure_baseline(name) if card else None for name in names}
         if card is not None:
             diagnostics = card.diagnostics(split)
-            noun = "links" if diagnostics.ranking else "nodes"
-            cases = f"{diagnostics.nodes:,} {'validation' if split == 'val' else split} {noun}"
             # The test split would only repeat a warning about validation.
-            warnings = warnings or baseline_warning(task, card, cases, scores[split], baseline[split])
+            warnings = warnings or baseline_warning(task, card, diagnostics.cases, scores[split], baseline[split])
     positive_class, threshold = (task.positive_class, task.threshold) if isinstance(task, Binary) else (None, None)
     return Assessment(scores, baseline, positive_class, threshold, warnings, diagnostics)
 
