@@ -29,7 +29,8 @@ def checked_values(path: Path, versions: dict[str, int], damage: str) -> Iterato
     `versions` gives the last known value of each dotted key that holds a version. They are checked first, since a later
     version may have another kind of checksum.
 
-    If the checksum does not match, or the block finds a value absent or wrong, `UserError` says that the file `damage`.
+    If the checksum does not match, or the block finds a value absent or wrong, it raises `UserError`. The message is
+    the path followed by `damage`, such as "is damaged. Delete it."
     """
     with explain_os_errors("read", "Put the file back, or check its permissions.", path):
         content = path.read_bytes()

@@ -81,7 +81,7 @@ def fit(
             settings = with_graph(settings, data)
         if isinstance(model, nn.Module):
             return _train_in_place(model, settings, job, callbacks)
-        return train(_as_on_the_main_rank(settings, job), job, callbacks)
+        return train(_with_main_ranks_digests(settings, job), job, callbacks)
 
 
 def train(config: Config, job: Job, callbacks: Sequence[object] = ()) -> Run:
@@ -95,10 +95,10 @@ def train(config: Config, job: Job, callbacks: Sequence[object] = ()) -> Run:
 
 def _train_in_place(model: nn.Module, config: Config, job: Job, callbacks: Sequence[object]) -> Run:
     """Train the user's module, and leave it with the run's best weights."""
-    config = _as_on_the_main_rank(config, job, weights_digest(model))
+    config = _with_main_ranks_digests(config, job, weights_digest(model))
     folder, earlier = resume.folder_of(config).absolute(), HOLDS_WEIGHTS_OF.get(model)
     if earlier is not None and earlier.folder == folder:  # The run goes on, so its first weights were the model's.
-        config = _as_on_the_main_rank(config, job, earlier.first_weights)
+        config = _with_main_ranks_digests(config, job, earlier.first_weights)
     elif earlier is not None and earlier.first_weights != config.objects.weights:  # A call may fail before any step.
         Console(job.is_main).warn(
             f"this {type(model).__name__} has been trained before, so a new run starts from those weights: "
@@ -114,7 +114,7 @@ def _train_in_place(model: nn.Module, config: Config, job: Job, callbacks: Seque
     return finished
 
 
-def _as_on_the_main_rank(config: Config, job: Job, weights: str | None = None) -> Config:
+def _with_main_ranks_digests(config: Config, job: Job, weights: str | None = None) -> Config:
     """Give every rank the main rank's digests, since a function may read its rank and a model may be unseeded."""
     digests, weights = job.all_gather_json([config.objects.digests, weights])[0]
     objects = config.objects.model_copy(update={"digests": digests, "weights": weights})

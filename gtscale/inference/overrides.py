@@ -16,7 +16,7 @@ _COLUMN_KEYS = "features categorical dates text min_count max_categories text_wi
 
 
 def check_meaning(config: Config, dataset: Dataset, run: SavedRun, new_graph: bool) -> list[str]:
-    """Refuse a job that gives the weights another meaning than training did, and return warnings if it may do so."""
+    """Refuse a config under which the weights would compute something else, and return warnings if they might."""
     trained = describe(run.config, dataset) | run.job  # The weights of version 0.1.0 may name nothing but their graph.
     asked = describe(config, dataset) | {"train.precision": run.config.train.precision}  # An override of it is meant.
     changed = differences(asked, trained)
@@ -41,7 +41,7 @@ def check_meaning(config: Config, dataset: Dataset, run: SavedRun, new_graph: bo
 
 
 def unused_overrides(config: Config, own: Config, job: Job, new_graph: bool) -> list[str]:
-    """Return warnings about the overrides that have turned the run's `own` config into `config` in vain."""
+    """Return a warning for each override without effect. `own` is the run's config, and `config` has the overrides."""
     for_training = {f"train.{key}" for key in _for_training(config, new_graph)}
     for_training |= {"model.dropout", "model.attention_dropout", "parallel.recompute", "parallel.rebalance"}
     reasons = unused_in_launch(config, job) | dict.fromkeys(for_training, "no training takes place")

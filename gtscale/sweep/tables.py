@@ -111,7 +111,7 @@ def _mean(scores: list[float | None]) -> str:
 
 
 def _record(outcome: Outcome) -> dict[str, Any]:
-    record: dict[str, Any] = {key: _inert(value) for key, value in outcome.point.values.items()}
+    record: dict[str, Any] = {key: _quoted_if_formula(value) for key, value in outcome.point.values.items()}
     if summary := outcome.summary:
         record |= summary.model_dump(include=set(_SUMMARY_COLUMNS.split())) | {"warnings": "; ".join(summary.warnings)}
         for part, scores in summary.scores.items():
@@ -119,7 +119,7 @@ def _record(outcome: Outcome) -> dict[str, Any]:
     return record | {"status": outcome.status, "folder": outcome.point.folder.name, "error": outcome.error}
 
 
-def _inert(value: str) -> str:
-    """Put a value that a spreadsheet would run as a formula in YAML's quotes, in which it is the same override."""
+def _quoted_if_formula(value: str) -> str:
+    """Quote a value that a spreadsheet would run as a formula. The quotes are YAML's, so it is the same override."""
     is_formula = re.match(r"[-+=@－＋＝＠]", value) and not re.fullmatch(r"[-+][\d.]+([eE][-+]?\d+)?", value)
     return "'" + value.replace("'", "''") + "'" if is_formula else value

@@ -30,7 +30,7 @@ _CONTENTS = {
 
 
 def describe(config: Config, dataset: Dataset) -> Description:
-    """Describe a job by dotted keys. The data counts by its contents, so that its files may move."""
+    """Describe a job by dotted keys. The graph is described by its fingerprint and not its paths, so it may move."""
     return {
         "graph": dataset.fingerprint,
         "split": _checksum(*(np.packbits(mask) for mask in (dataset.train, dataset.val, dataset.test))),

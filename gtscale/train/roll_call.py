@@ -48,7 +48,7 @@ def attempt(job: Job, work: Callable[[Job], T]) -> T:
         _roll_call(job)
         return result
     # The failed work's tensors are free by now, which matters if it ran out of memory.
-    job.all_gather(True)
+    job.all_gather(True)  # This answers the other ranks' next roll call.
     raise _failure(job, cause)
 
 

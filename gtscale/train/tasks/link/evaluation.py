@@ -45,7 +45,7 @@ class HeldOutLinks:
             pairs = pairs[:, pairs[0].argsort(stable=True)]  # The sampler's searches then stay in the cache.
             self._pairs = pairs[:, self._sampler.choices(pairs[0]) > 0]
         else:
-            self._pairs = self._tensor(self._own(pairs))
+            self._pairs = self._tensor(self._of_this_rank(pairs))
         self.counts = self._job.all_gather_counts(self._pairs.shape[1])
 
     def scorecard(self, score: Scorer, with_roc_auc: bool = True) -> RankingCard:
@@ -60,7 +60,7 @@ class HeldOutLinks:
         if self._is_shared:
             return RankingCard.against_shared(positives, self._gather(self._shared_scores(score)))
         ordered, counts, half_wins = positives.sort().values, [], own.new_zeros(1, dtype=torch.float64)
-        for links, negatives in self._own_scores(score):
+        for links, negatives in self._per_link_scores(score):
             counts.append(count_in_rows(own[links], negatives))
             if with_roc_auc:
                 half_wins += count_in_sorted(negatives.flatten(), ordered).sum()
@@ -72,27 +72,28 @@ class HeldOutLinks:
         if self._is_shared:
             negatives = self._shared_scores(score)
         else:
-            negatives = torch.cat([logits.flatten() for _, logits in self._own_scores(score)])
+            negatives = torch.cat([logits.flatten() for _, logits in self._per_link_scores(score)])
         return self._gather(self._score(score, self._pairs)), self._gather(negatives)
 
     def _shared_scores(self, score: Scorer) -> Tensor:
-        return self._score(score, self._tensor(self._own(self._given)))
+        """Return the logits of this rank's part of the negatives that all links are ranked against."""
+        return self._score(score, self._tensor(self._of_this_rank(self._given)))
 
-    def _own_scores(self, score: Scorer) -> Iterator[tuple[slice, Tensor]]:
+    def _per_link_scores(self, score: Scorer) -> Iterator[tuple[slice, Tensor]]:
         """Yield some of this rank's links at a time, with the `[links, negatives]` logits of their own negatives."""
         for links in _rounds(max(self.counts), max(1, LINK_ROUND_PAIRS // self._negatives)):
             if self._given is None:
                 pairs = self._pairs[:, links]
                 yield links, score(pairs[0], self._sampler.draw(pairs, self._negatives, self._key))
             else:
-                sources, targets = self._tensor(self._own(self._given)[:, links]).flatten(1)
+                sources, targets = self._tensor(self._of_this_rank(self._given)[:, links]).flatten(1)
                 yield links, score(sources, targets[:, None]).view(-1, self._negatives)
 
     def _score(self, score: Scorer, pairs: Tensor) -> Tensor:
         rounds = _rounds(max(self._job.all_gather_counts(pairs.shape[1])), LINK_ROUND_PAIRS)
         return torch.cat([score(pairs[0, some], pairs[1, some, None])[:, 0] for some in rounds])
 
-    def _own(self, pairs: np.ndarray) -> np.ndarray:
+    def _of_this_rank(self, pairs: np.ndarray) -> np.ndarray:
         """Return a view of this rank's share of `[2, links, ...]`."""
         return np.array_split(pairs, self._job.world_size, 1)[self._job.rank]
 
