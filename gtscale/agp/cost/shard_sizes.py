@@ -36,7 +36,6 @@ class ShardSizes:
     for_loss: Floats  # the share of its edges that enter those nodes
     halo: Floats  # [reader, owner]: the rows that one group reads from another
     reuse: Floats  # see `edge_sample.reuse`
-    reordered: bool  # whether the nodes leave the order of their ids
     provenance: Provenance
     copies: Floats | None = None  # each rank's source copies under hgt, which `halo` then counts in place of rows
     labelled_share: float = 1.0  # of each rank's nodes, that sehgnn computes
@@ -133,7 +132,6 @@ class ShardCounter:
             for_loss=for_loss,
             halo=halo,
             reuse=self._reuse_by_id if order is None else edge_sample.reuse(dataset, order),
-            reordered=order is not None,
             provenance=provenance,
             copies=copies,
         )
@@ -154,7 +152,6 @@ def random_shards(workload: Workload, plan: Plan) -> ShardSizes:
         for_loss=np.full(groups, workload.train_share),
         halo=(1 - np.eye(groups)) * rows * -np.expm1(-edges / total),
         reuse=edge_sample.UNIFORM,
-        reordered=False,
         provenance=Provenance.MEASURED if is_exact else Provenance.ESTIMATED,
         labelled_share=workload.labelled_share,
     )
