@@ -1,6 +1,5 @@
 """The commands `agp profile` and `agp import` are the two ways to make a profile."""
 
-import os
 import shutil
 from itertools import count
 from pathlib import Path
@@ -9,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gtscale.cli.job import load_model_config, names_graph, split_job
-from gtscale.errors import UserError
-from gtscale.files import atomic_write, refuse_to_replace
+from gtscale.errors import UserError, explain_os_errors
+from gtscale.files import atomic_write, can_write_in, refuse_to_replace
 from gtscale.runtime.allocator import allocator_warnings, reuse_buffers_on_cpu
 from gtscale.units import parse_size, size_text
 
@@ -45,7 +44,7 @@ def profile(
     workloads = models_to_time(config, hidden or [], quick, names_graph(*split_job(job)))
     refuse_to_replace(out, filter(Path.is_file, filter(None, [split_job(job)[0], *input_paths(config)])))
     known = _compute_from(compute, out)
-    if out.is_dir() or not os.access(next(folder for folder in out.absolute().parents if folder.exists()), os.W_OK):
+    if out.is_dir() or not can_write_in(out.parent):
         raise UserError(f"Cannot write {out}. Give --out a file in a writable folder.")
 
     from gtscale.agp.profiler.profiler import take_profile
@@ -130,13 +129,11 @@ def _compute_from(name: str | None, out: Path) -> "Cluster | None":
 def _back_up(path: Path) -> Path:
     """Copy a file to the first of NAME.1.bak, NAME.2.bak and so on that does not exist."""
     copy = next(name for number in count(1) if not (name := path.with_name(f"{path.name}.{number}.bak")).exists())
-    try:
-        with atomic_write(copy) as partial:
-            shutil.copyfile(path, partial)
-    except OSError as error:
-        raise UserError(
-            f"Cannot keep a copy in {copy}: {error.strerror}. Move the profile to a writable folder."
-        ) from None
+    with (
+        explain_os_errors("keep a copy in", "Move the profile to a writable folder.", copy),
+        atomic_write(copy) as partial,
+    ):
+        shutil.copyfile(path, partial)
     return copy
 
 
