@@ -66,7 +66,7 @@ def from_array(values: Array, nodes: int, kind: str, unlabelled: tuple[str, ...]
     width = numbers.shape[1]
     labels = from_numbers(numbers, ["label"] if width == 1 else [f"label_{k}" for k in range(width)], kind, where)
     if values.dtype.kind == "b" and labels.classes:
-        return replace(labels, classes=["False", "True"])
+        return replace(labels, classes=[str(name == "1") for name in labels.classes])
     return labels
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from gtscale.config import DataConfig
+from gtscale.data import labels as encoding
 from gtscale.data import load
 from gtscale.registry.tasks import TASKS, TaskEntry
 from tests.data.helpers import dataset, refusal, write, write_npz
@@ -139,3 +140,9 @@ def test_given_splits_are_chosen_by_number_and_checked(tmp_path):
     assert second.warnings[1].startswith("1 node in the split but without a label")
     assert "has 2 splits" in refusal(path=path, split=2)
     assert "data.fractions is not used" in dataset(path=path, fractions=(0.8, 0.1, 0.1)).warnings[0]
+
+
+@pytest.mark.parametrize("flags", [[True, True], [False, False], [True, False]])
+def test_boolean_labels_keep_their_meaning_even_if_only_one_value_occurs(flags):
+    found = encoding.from_array(np.array(flags), 2, "auto", (), "y")
+    assert [found.classes[int(code)] for code in found.values[:, 0]] == list(map(str, flags))
