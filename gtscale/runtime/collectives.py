@@ -45,6 +45,7 @@ class Collectives:
         self.size = 1 if group is None else group.size()
         self.bytes_sent = 0  # node features and their gradients, without padding
         self.blocked = blocked or Stopwatch()  # time in which this rank could not compute
+        self._warm: set[CollectiveName] = set()
 
     def all_reduce(self, x: Tensor, op: Any = dist.ReduceOp.SUM) -> Tensor:
         """Reduce `x` over all ranks in place, and return it."""
@@ -109,23 +110,25 @@ class Collectives:
         return Route(requested - bounds[self.rank], send, receive, places)
 
     def warm_up(self, device: torch.device, *names: CollectiveName) -> None:
-        """Under NCCL, run each named collective once at a few sizes. Every rank must call it.
+        """Under NCCL, run each named collective at a few sizes, unless that has been done. Every rank must call it.
 
         NCCL allocates a collective's buffers at its first use, outside torch's allocator. In the middle of a backward
         pass, torch may have reserved the whole card by then. They can take gigabytes, so name only what will be used.
         """
-        if self.group is None or backend_of(self.group, device).name() != "nccl":
+        cold = set(names) - self._warm
+        if not cold or self.group is None or backend_of(self.group, device).name() != "nccl":
             return
+        self._warm |= cold
         for size in _WARM_UP_BYTES:
             counts = [max(1, size // 4 // self.size)] * self.size
             x = torch.zeros(sum(counts), device=device)
-            if "all_reduce" in names:
+            if "all_reduce" in cold:
                 self.all_reduce(x)
-            if "all_gather" in names:
+            if "all_gather" in cold:
                 self.all_gather(x[: counts[0]], counts)()
-            if "reduce_scatter" in names:
+            if "reduce_scatter" in cold:
                 self.reduce_scatter(x, counts)()
-            if "all_to_all" in names:
+            if "all_to_all" in cold:
                 self.all_to_all(x, counts, counts)()
 
     def _start(self, result: Tensor, launch: Callable[[], list[Any]]) -> Pending:

@@ -95,7 +95,7 @@ def test_nccl_warms_up_what_every_job_uses_when_it_connects(monkeypatch):
             job.all_reduce(torch.tensor([1]))
             return job.warm_up(CPU, "all_reduce", "all_gather")
         with Operations() as seen:
-            collectives.connect(group, CPU)
+            collectives.connect(group, CPU).warm_up(CPU, "all_reduce")  # A second time, it sends nothing.
         return [str(func).split(".")[1] for func, _ in seen if func.namespace == "c10d"]
 
     assert run_ranks(2, rank_main)[0][1:] == ["allreduce_", "_allgather_base_"] * 2
