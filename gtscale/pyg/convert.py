@@ -1,5 +1,6 @@
 """Turns a PyG model into one that is right on a shard."""
 
+import copy
 import sys
 import warnings
 from inspect import signature
@@ -10,6 +11,7 @@ from torch import nn
 
 from gtscale.errors import UserError, as_user_error
 from gtscale.nn.conv.base import Conv
+from gtscale.nn.conv.gin_layer import GINLayer
 from gtscale.pyg.hooks import ShardingHooks
 from gtscale.pyg.layers.message_passing import adapt, chunk_notice, is_adapted
 from gtscale.pyg.rows.unsafe_ops import DENSE_ADVICE
@@ -83,9 +85,11 @@ def with_pyg_layers(model: nn.Module) -> nn.Module:
     """Put PyG's layers, with fresh weights, in the place of gtscale's. A layer in several places stays one layer."""
     import torch_geometric.nn as pyg
 
-    modules, replacements = list(model.modules()), {}
+    modules, replacements = list(model.modules()), dict[nn.Module, nn.Module]()
     for layer in modules:
-        if any(type(layer) is entry.load() for entry in convolutions()):
+        if type(layer) is GINLayer:  # PyG's layer takes the network, and not its widths.
+            replacements[layer] = pyg.GINConv(copy.deepcopy(layer.nn), train_eps=True)
+        elif any(type(layer) is entry.load() for entry in convolutions()):
             if not hasattr(pyg, name := type(layer).__name__):
                 raise UserError(f"PyG has no {name} to compare with. Pass --no-pyg.")
             with as_user_error(f"PyG's {name} cannot take the names of these types", "Pass --no-pyg.", KeyError):

@@ -79,6 +79,7 @@ LAYERS = {
     "agnn": Layer("gtscale.nn.conv.agnn_conv:AGNNConv", "single-head", adds_self_loops=True),
     "gcn": Layer("gtscale.nn.conv.gcn_conv:GCNConv", adds_self_loops=True, reads_source_degrees=True),
     "sage": Layer("gtscale.nn.conv.sage_conv:SAGEConv"),
+    "gin": Layer("gtscale.nn.conv.gin_layer:GINLayer"),
     "hgt": Layer("gtscale.nn.conv.hgt_conv:HGTConv", "multi-head", drops_attention=True, typed=True),
     "sehgnn": Layer(
         "gtscale.models.sehgnn:SeHGNN",
