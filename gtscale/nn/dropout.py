@@ -9,7 +9,7 @@ from gtscale.kernels.derivatives import refuse_tangents
 from gtscale.kernels.dropout import dropout
 from gtscale.kernels.graph import Graph
 from gtscale.kernels.rowwise import Mask
-from gtscale.parallel.shard import Shard, as_shard, node_axis
+from gtscale.parallel.shard import Shard, as_shard, node_axis, samples_hint
 
 
 def make_key(*parts: int | str) -> Tensor:
@@ -131,7 +131,7 @@ class Dropout(DropoutModule):
         part, axis = None if graph is None else as_shard(graph), node_axis(x, samples)
         ids, rows = None if part is None else part.node_ids, x.shape[axis]
         if ids is not None and len(ids) != rows:
-            hint = ": pass samples=True" if not samples and x.shape[1:2] == ids.shape else ""
+            hint = samples_hint(x, len(ids), samples)
             raise ValueError(f"Dropout got {rows} rows, but the shard has {len(ids)} nodes{hint}")
         if samples:
             first, stride = (0, 1) if part is None else (part.samples.start, part.samples.step)

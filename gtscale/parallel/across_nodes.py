@@ -15,7 +15,7 @@ from torch.distributed import ReduceOp
 from gtscale.kernels.backend import sum_type
 from gtscale.kernels.graph import Graph
 from gtscale.parallel.operands import overridable
-from gtscale.parallel.shard import Shard, as_shard, node_axis
+from gtscale.parallel.shard import Shard, as_shard, node_axis, samples_hint
 from gtscale.parallel.user_frames import warn_at_caller
 from gtscale.runtime.collectives import Collectives
 
@@ -89,12 +89,17 @@ def fetch(z: Tensor, ids: Tensor, part: Graph | Shard, *, samples: bool = False)
         return fetch(z.movedim(0, 1), ids, part).movedim(ids.dim(), 0)
     part = _with_every_row(part)
     if z.dim() == 0 or len(z) != part.num_nodes:
-        hint = ": for samples, pass samples=True" if not samples and z.shape[1:2] == (part.num_nodes,) else ""
+        hint = samples_hint(z, part.num_nodes, samples)
         raise ValueError(f"fetch needs this rank's {part.num_nodes} rows, not the shape {list(z.shape)}{hint}")
     if ids.numel() and ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"ids must be int32 or int64, not {ids.dtype}")
     bounds = [0, part.num_nodes] if part.partition is None else part.partition.bounds
-    route = part.collectives.request_rows(_positions(ids.to(z.device).long().flatten(), part), bounds)
+    try:
+        route = part.collectives.request_rows(_positions(ids.to(z.device).long().flatten(), part), bounds)
+    except IndexError:
+        if part.is_subgraph:
+            raise IndexError("a step under train.clusters can fetch only the nodes of its own group") from None
+        raise
     rows = z.reshape(len(z), prod(z.shape[1:])).index_select(0, route.requested)
     if part.collectives.size > 1:
         rows = _AllToAll.apply(rows, route.send, route.receive, part.collectives)

@@ -63,7 +63,7 @@ def _build(part: Shard, block: SplitBlock) -> _Reversed:
     outgoing = torch.stack([sources, targets, edge_ids(part, edges.positions)], 1)[order]
     sources, targets, ids = collectives.all_to_all(outgoing, route.send, receive)().cpu().unbind(1)
 
-    csr = compress(targets, sources, partition.bounds[-1], partition.bounds[-1])
+    csr = compress(targets, sources, partition.id_limit, partition.id_limit)
     graph = HostGraph(csr.offsets.numpy(), csr.indices.numpy(), csr.ids_of(0, csr.num_edges).numpy())
     made = make_shard(graph, partition, layout, collectives, part.device)
     assert made.edge_ids is not None

@@ -25,7 +25,7 @@ class Loops(NamedTuple):
     """A block with self-loops, and how its edges relate to those of the block that it was made from."""
 
     block: Block
-    edge_ids: Tensor  # global; node i's loop is number `total_edges + i`
+    edge_ids: Tensor  # global; node i's loop is number `edge_id_limit + i`
     origin: Tensor  # for each edge, its row in the old edge tensor followed by one row for each loop
     replaced: Tensor  # for each loop, the old edge id of the last loop that its node had, or -1
 
@@ -94,7 +94,7 @@ def _build(part: Shard) -> Loops:
         ids.copy_(old_ids)
         if part.edge_ids is not None and edges:
             ids.copy_(part.edge_ids[ids.clamp(max=edges - 1)])  # The loops get theirs below.
-    global_ids[ends.cpu()] = part.total_edges + part.block_nodes[: len(nodes)].long()
+    global_ids[ends.cpu()] = part.edge_id_limit + part.block_nodes[: len(nodes)].long()
     return Loops(replace(part.block, local=Csr(offsets, indices, None, old.num_columns)), global_ids, origin, replaced)
 
 
@@ -104,16 +104,17 @@ def _build_bipartite(part: Shard) -> Loops:
     assert of_sources is not None and of_targets is not None
     edges = edges_into(part, 0, len(nodes))
     sources, rows, positions = source_ids(part)[edges.sources].cpu(), edges.targets.cpu(), edges.positions.cpu()
-    is_loop, looped = sources == nodes[rows], (nodes < of_sources.bounds[-1]).nonzero()[:, 0]
+    all_sources = torch.from_numpy(of_sources.nodes(0, of_sources.bounds[-1]))
+    is_loop, looped = sources == nodes[rows], torch.isin(nodes, all_sources).nonzero()[:, 0]
     replaced = torch.full_like(nodes, -1).scatter_reduce_(0, rows[is_loop], positions[is_loop], "amax")
 
     def with_loops(of_edges: Tensor, of_loops: Tensor) -> Tensor:
         return torch.cat([of_edges[~is_loop], of_loops[looped]])
 
-    csr = compress(with_loops(sources, nodes), with_loops(nodes[rows], nodes), part.total_nodes, of_sources.bounds[-1])
+    csr = compress(with_loops(sources, nodes), with_loops(nodes[rows], nodes), of_targets.id_limit, of_sources.id_limit)
     graph = HostGraph(csr.offsets.numpy(), csr.indices.numpy(), csr.ids_of(0, csr.num_edges).numpy())
     made = make_shard(graph, of_targets, layout_of(part), part.collectives, part.device, of_sources)
     order = slice(None) if made.edge_ids is None else made.edge_ids
     origin = with_loops(positions, part.block.num_edges + torch.arange(len(nodes)))[order]
-    global_ids = with_loops(edge_ids(part, edges.positions).cpu(), part.total_edges + nodes)[order]
+    global_ids = with_loops(edge_ids(part, edges.positions).cpu(), part.edge_id_limit + nodes)[order]
     return Loops(made.block, global_ids, origin.to(part.device), replaced.to(part.device))

@@ -44,7 +44,8 @@ class Shard:
     heads: HeadExchange | None = None  # If None, this rank computes every head.
     node_ids: Tensor | None = None  # `nodes`; None when they count up from 0
     edge_ids: Tensor | None = None  # `edges`, on the host until needed; None when they count up from 0
-    total_edges: int = 0  # of the whole graph
+    total_edges: int = 0  # over all ranks
+    whole_edges: int | None = None  # of the graph whose edge ids the shard has, if it holds only a subgraph of that
     edge_mask: Tensor | None = None  # the edges that edge dropout keeps
     loss_rows: Tensor | None = None  # the block's rows that a training step's loss reads, if known
     is_pruned: bool = False  # whether rows outside the loss may be missing or wrong
@@ -168,7 +169,8 @@ class Shard:
             samples: Whether `rows` is `[own samples, own nodes, ...]`. The result then has all sample groups' samples.
 
         Returns:
-            The rows of all nodes, `[nodes, ...]` or `[samples, nodes, ...]`, in the order of their ids.
+            The rows of all nodes, `[nodes, ...]` or `[samples, nodes, ...]`, in the order of their ids. In a step
+                under `train.clusters`, these are only the nodes of the step's group.
 
         Example:
             >>> import torch, gtscale
@@ -179,7 +181,7 @@ class Shard:
         """
         axis = node_axis(rows, samples)
         if rows.shape[axis] != self.num_nodes:
-            hint = ": for samples, pass samples=True" if not samples and rows.shape[1:2] == (self.num_nodes,) else ""
+            hint = samples_hint(rows, self.num_nodes, samples)
             raise ValueError(f"gather needs this rank's {self.num_nodes} rows, not {rows.shape[axis]}{hint}")
         if rows.requires_grad and torch.is_grad_enabled():
             warn_at_caller(
@@ -194,7 +196,8 @@ class Shard:
         whole = concatenate(rows.detach(), self.partition.counts)
         if self.partition.order is None:
             return whole
-        positions = torch.from_numpy(self.partition.positions()).to(whole.device)
+        positions = torch.from_numpy(self.partition.positions())
+        positions = positions[positions >= 0].to(whole.device)
         return whole[:, positions] if samples else whole[positions]
 
     def __repr__(self) -> str:
@@ -223,6 +226,21 @@ class Shard:
     @property
     def total_nodes(self) -> int:
         return self.num_nodes if self.partition is None else self.partition.bounds[-1]
+
+    @property
+    def node_id_limit(self) -> int:
+        """The number that all node ids are below. It is above `total_nodes` in a step on a group of clusters."""
+        return self.num_nodes if self.partition is None else self.partition.id_limit
+
+    @property
+    def is_subgraph(self) -> bool:
+        """Whether the ranks together hold only some of the graph's nodes."""
+        return any(side.total_nodes < side.node_id_limit for side in (self, self.sources))
+
+    @property
+    def edge_id_limit(self) -> int:
+        """The number that all edge ids are below. The ids of added self-loops start there."""
+        return self.total_edges if self.whole_edges is None else self.whole_edges
 
     @property
     def num_sources(self) -> int:
@@ -305,6 +323,11 @@ def node_axis(x: Tensor, samples: bool) -> int:
     if samples and x.dim() < 2:
         raise ValueError(f"samples=True needs a tensor of [samples, rows, ...], not the shape {list(x.shape)}")
     return int(samples)
+
+
+def samples_hint(x: Tensor, nodes: int, samples: bool) -> str:
+    """Return the end of an error about the rows of `x`, if its shape suggests an axis of samples that was not named."""
+    return ": for samples, pass samples=True" if not samples and x.shape[1:2] == (nodes,) else ""
 
 
 def fields_of(part: Shard, kind: type[Shard] = Shard) -> dict[str, Any]:

@@ -24,6 +24,12 @@ class Partition:
 
     bounds: list[int]
     order: NDArray[np.int32] | None = None  # None stands for the order of the ids.
+    whole_nodes: int | None = None  # the size of the graph, if `order` may list only some of its nodes
+
+    @property
+    def id_limit(self) -> int:
+        """The number that all node ids are below."""
+        return self.bounds[-1] if self.whole_nodes is None else self.whole_nodes
 
     @property
     def counts(self) -> list[int]:
@@ -34,10 +40,11 @@ class Partition:
         return np.arange(start, stop) if self.order is None else self.order[start:stop].astype(np.int64)
 
     def positions(self) -> NDArray[np.int32]:
-        """Return each node's position, by id."""
-        positions = np.arange(self.bounds[-1], dtype=np.int32)
-        if self.order is not None:
-            positions[self.order] = positions.copy()
+        """Return each node's position, by id. It is -1 for a node that no rank owns."""
+        if self.order is None:
+            return np.arange(self.bounds[-1], dtype=np.int32)
+        positions = np.full(self.id_limit, -1, np.int32)
+        positions[self.order] = np.arange(len(self.order), dtype=np.int32)
         return positions
 
     def same_as(self, other: "Partition") -> bool:

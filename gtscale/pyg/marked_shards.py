@@ -37,6 +37,8 @@ class MarkedShard(Shard):
 
     @property
     def edges(self) -> Tensor:
+        if self.is_subgraph and self.whole_edges is None:
+            refuse("under train.clusters, the edges of one relation do not keep their ids", "Leave out that key")
         return marked(super().edges[:], Mark(self.forward, self.forward.edges, -2))
 
     def mean(self, values: Tensor) -> Tensor:

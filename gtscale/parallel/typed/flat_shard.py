@@ -94,7 +94,7 @@ class FlatShard(Shard):
         def build() -> Tensor:
             by_id, ids = self.graph.edge_relations, self.graph.edges.edge_ids
             if ids is not None:
-                by_id = np.empty_like(by_id)
+                by_id = np.empty(self.edge_id_limit, by_id.dtype)
                 by_id[ids] = self.graph.edge_relations
             return torch.from_numpy(by_id[self.edges.cpu().numpy()].astype(np.int64)).to(self.device)
 

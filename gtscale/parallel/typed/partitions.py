@@ -1,5 +1,6 @@
 """Partitions of a flattened typed graph, in which each rank's rows of one type lie together."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -15,7 +16,7 @@ def grouped_by_type(partition: Partition, node_bounds: list[int]) -> Partition:
     for start, stop in pairwise(partition.bounds):
         nodes = order[start:stop]
         nodes[:] = nodes[np.searchsorted(node_bounds, nodes, "right").argsort(kind="stable")]
-    return Partition(partition.bounds, order)
+    return replace(partition, order=order)
 
 
 def of_one_type(partition: Partition, nodes: range) -> Partition:
@@ -24,7 +25,7 @@ def of_one_type(partition: Partition, nodes: range) -> Partition:
         return Partition((np.clip(partition.bounds, nodes.start, nodes.stop) - nodes.start).tolist())
     positions = np.flatnonzero((partition.order >= nodes.start) & (partition.order < nodes.stop))
     order = partition.order[positions] - np.int32(nodes.start)
-    return Partition(np.searchsorted(positions, partition.bounds).tolist(), order)
+    return Partition(np.searchsorted(positions, partition.bounds).tolist(), order, len(nodes))
 
 
 def even_in_each_type(node_bounds: list[int], ranks: int) -> Partition:

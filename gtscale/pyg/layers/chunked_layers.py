@@ -96,7 +96,7 @@ class ChunkedLayer:
             calls = count()
 
             def ids_of(use: int | str, x: Tensor) -> Tensor:
-                return self._ids(layer, use, len(x), _row_ids(chunk, part.total_edges))
+                return self._ids(layer, use, len(x), _row_ids(chunk, part.edge_id_limit))
 
             def drop(x: Tensor, rate: float) -> Tensor:
                 ids = ids_of(number := next(calls), x)
@@ -230,12 +230,12 @@ def _as_rows(layer: Any, part: Shard, arguments: dict[str, Any], methods: list[s
     return {name: one(name, x) for name, x in arguments.items()}
 
 
-def _row_ids(chunk: Subgraph, total_edges: int) -> dict[str, Tensor]:
+def _row_ids(chunk: Subgraph, edge_id_limit: int) -> dict[str, Tensor]:
     """Return the global ids of each kind of rows that a layer's tensor may have.
 
     A loop that the layer adds has the id that `with_self_loops` would give it, so both drop the same loops.
     """
     nodes = {"sources": chunk.source_ids, "targets": chunk.target_ids.long()}
     edges = {"edges": chunk.edge_ids, "other edges": chunk.edge_ids[chunk.edge_index[0] != chunk.edge_index[1]]}
-    looped = {f"{a}, and loops of {b}": torch.cat([edges[a], total_edges + nodes[b]]) for a in edges for b in nodes}
+    looped = {f"{a}, and loops of {b}": torch.cat([edges[a], edge_id_limit + nodes[b]]) for a in edges for b in nodes}
     return nodes | edges | looped

@@ -107,7 +107,7 @@ def _scatter(call: Call) -> Computed | None:
     if has_rows and is_sum and marks[0].has_ids and target.dim() == 1:
         if by_node and forward.part.edge_mask is not None:  # A degree would otherwise count the hidden edges.
             source = source * forward.part.edge_mask
-        total = _sums(call, target.new_zeros(forward.part.total_nodes), 0, index, source, mark)
+        total = _sums(call, target.new_zeros(forward.part.node_id_limit), 0, index, source, mark)
         out, mark = target + total[forward.nodes.ids_on(total.device)], mark._replace(axis=forward.nodes, dim=0)
     elif has_rows and (forward.is_sharded or by_node):
         refuse(

@@ -37,7 +37,7 @@ def compute(call: Call) -> Computed | None:
     if own is None or own.dim is None or row_dim(x) is not None or own.axis.kind == "places":
         return None
     # `x` may have been made with `len`. One that has all the nodes and is only read is a table, and follows the ids.
-    if _is_own_ids(entries[0]) and len(x) == own.axis.size and (value or len(x) < own.axis.total()):
+    if _is_own_ids(entries[0]) and len(x) == own.axis.size and (value or len(x) < _id_limit(own)):
         entries[0] = _row_numbers(entries[0], own.dim)
         return call.func(x, tuple(entries), *value), own._replace(history=call.mark.history, has_ids=False)
     if value and own.forward.is_sharded:
@@ -46,6 +46,11 @@ def compute(call: Call) -> Computed | None:
             "Use index_add or scatter_add. Give to_dense_batch no batch",
         )
     return None
+
+
+def _id_limit(nodes: Mark) -> int:
+    """Return the length of a table that has a row for each node."""
+    return nodes.axis.total() if nodes.forward.part is None else nodes.forward.part.node_id_limit
 
 
 def _along_rows(call: Call, entries: list[Any], step: _Step) -> Computed | None:
@@ -88,7 +93,8 @@ def _along_rows(call: Call, entries: list[Any], step: _Step) -> Computed | None:
             warn_of_order(call.name)
         if not (forward.is_reordered and of_entry and of_entry.has_ids):
             return None
-        if not value and picks_only_rows and mark.axis.kind == "nodes" and forward.part is not None:
+        has_all_nodes = forward.part is not None and not forward.part.is_subgraph
+        if not value and picks_only_rows and mark.axis.kind == "nodes" and has_all_nodes:
             # The rows have been flattened, and the index was computed from ids. So put the rows in that order.
             by_id = fetch(x.reshape(mark.axis.size, -1), torch.arange(mark.axis.size), forward.part)
             return run(by_id.view(x.shape), entry), of_entry._replace(history=mark.history, has_ids=mark.has_ids)

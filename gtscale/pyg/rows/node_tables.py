@@ -45,7 +45,7 @@ def own_rows(x: Any, dim: int, forward: ForwardPass) -> Any:
     if part is None or not isinstance(x, Tensor) or row_dim(x) is not None or not -x.dim() <= dim < x.dim():
         return x
     size = x.shape[dim]
-    if size not in (part.total_nodes, part.table_rows) or size == 1:
+    if size not in (part.node_id_limit, part.table_rows) or size == 1:
         return x
     if size == part.num_nodes:  # This rank has every node, so the size does not tell whether `x` is a table.
         if not forward.is_reordered:
