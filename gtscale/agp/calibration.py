@@ -83,6 +83,11 @@ def calibrate(run: Path, cluster: Cluster) -> Calibration:
     summary = _read_summary(run)
     # The planner may have chosen an order of the nodes that the config does not name.
     config = load_config(run / "config.yaml", summary.predicted.overrides if summary.predicted else [])
+    if config.train.cluster_epochs or config.train.prioritises_edges:
+        raise UserError(
+            f"--calibrate: the steps of {run} include the work of train.clusters or train.edge_priority, which is only "
+            "estimated. Give a run without these keys."
+        )
     if data.on_disk(config.data):
         workload = workload_of(config)
     else:  # The run was made elsewhere.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gtscale.agp.provenance import Provenance, Quantity
-from gtscale.config import ParallelConfig
+from gtscale.config import ParallelConfig, TrainConfig
 from gtscale.config.roles import Role, keys_with
 from gtscale.partition.grid import choose_head_groups
 from gtscale.units import devices_text
@@ -109,6 +109,14 @@ class StepTime:
     def provenance(self) -> Provenance:
         return max(self.sparse.provenance, self.dense.provenance, self.communication.provenance)
 
+    def scaled(self, factor: float) -> "StepTime":
+        """Return the times of a step that does `factor` times this work, which is only an estimate."""
+        if factor == 1:
+            return self
+        parts = self.sparse, self.dense, self.communication
+        sparse, dense, communication = (Quantity(factor * part.value, Provenance.ESTIMATED) for part in parts)
+        return StepTime(sparse, dense, communication, factor * self.transfers, factor * self.bytes_sent, self.exchanges)
+
     def with_compute(self, provenance: Provenance) -> "StepTime":
         """Return the same times, of which a measurement has given the sparse and the dense this provenance."""
         return replace(
@@ -121,9 +129,19 @@ class Prediction:
     """The time and memory that a plan is expected to take."""
 
     plan: Plan
-    time: StepTime
+    time: StepTime  # of a step, which under `train.clusters` is on one group
     memory: dict[str, float]  # the fullest rank's bytes at its peak, by what holds them
     capacity: float  # the bytes that a rank may use
+    whole_graph_time: StepTime | None = None  # of a step on the whole graph, if `time` is of one on clusters
+
+    @property
+    def whole_graph_seconds(self) -> float:
+        return (self.whole_graph_time or self.time).seconds
+
+    def run_seconds(self, train: TrainConfig) -> float:
+        """Return the time of all the steps of a run."""
+        on_clusters = train.cluster_epochs * train.steps_in_an_epoch * self.seconds
+        return on_clusters + (train.epochs - train.cluster_epochs) * self.whole_graph_seconds
 
     @property
     def seconds(self) -> float:

@@ -12,6 +12,7 @@ from gtscale.agp.allowed_plans import layouts, may_cluster, may_partition, rank_
 from gtscale.agp.calibration import Calibration, Trial
 from gtscale.agp.cluster.network import UnknownLink
 from gtscale.agp.cluster.schema import Cluster
+from gtscale.agp.cost.cluster_steps import ClusterSteps
 from gtscale.agp.cost.host_memory import host_memory
 from gtscale.agp.cost.memory import capacity, peak_memory
 from gtscale.agp.cost.shard_sizes import ShardCounter
@@ -30,6 +31,7 @@ WORTH_A_SETTING = 0.99  # A further setting must take a step below this share of
 WORTH_A_PARTITION = 0.1  # the share of a step in communication from which a better partition is looked for
 WORTH_AN_ORDER = 0.08  # the share of a step's sparse work and communication that an order by clusters must save
 RUNS_ON_A_GRAPH = 3  # This many runs are taken to share the cost of finding clusters, if the store can keep them.
+_WITH_EDGE_PRIORITY = 4 / 3  # It adds a forward pass, which is taken to be a third of a step.
 _REORDERING_SECONDS = 3e-8  # for each edge, to copy the graph into a new order at the start of a run
 
 
@@ -42,12 +44,13 @@ def search(
 ) -> "SearchResult":
     """Find the candidates on every rank count up to `max_ranks`, which defaults to the profile's.
 
-    Up to `cluster_seconds` go into finding the graph's clusters, if a few runs may repay that.
+    Up to `cluster_seconds` go into finding the graph's clusters, if the job trains on them or gains from their order.
     """
     hardware, planner.untried_seconds = planner.cluster.hardware, 0.0
     counts = rank_counts_for(
         planner.workload, hardware.ranks if max_ranks is None else max_ranks, hardware.ranks_per_host
     )
+    planner.prepare_cluster_steps(cluster_seconds)
     by_ranks = [planner.candidates(1)]
     try:
         for ranks in counts[1:]:
@@ -89,8 +92,18 @@ class Planner:
             time = time.with_compute(Provenance.MEASURED)
         elif self.trial and self.trial.timed(plan):
             time = time.with_compute(max(Provenance.INTERPOLATED, shards.provenance))
-        memory = peak_memory(self.workload, plan, shards, hardware.device)
-        return Prediction(plan, time, memory, capacity(hardware, plan.ranks))
+        passes = _WITH_EDGE_PRIORITY if self.workload.config.train.prioritises_edges else 1
+        if (steps := self.cluster_steps) is None:
+            memory = peak_memory(self.workload, plan, shards, hardware.device)
+            return Prediction(plan, time.scaled(passes), memory, capacity(hardware, plan.ranks))
+        on_clusters = steps.time(self.rates, plan, self._scale(plan)).scaled(passes)
+        memory = steps.memory(plan, shards, hardware.device)
+        return Prediction(plan, on_clusters, memory, capacity(hardware, plan.ranks), time.scaled(passes))
+
+    @cached_property
+    def cluster_steps(self) -> ClusterSteps | None:
+        """The model of the steps under `train.clusters`, or None without that."""
+        return ClusterSteps(self.workload) if self.workload.config.train.cluster_epochs else None
 
     def candidates(self, ranks: int) -> list[Prediction]:
         """Return each strategy's best plan on `ranks` ranks, where the profile covers its transfers."""
@@ -102,9 +115,18 @@ class Planner:
                 self.unknown_links.setdefault(str(missing), ranks)
         return found
 
+    def prepare_cluster_steps(self, most_seconds: float) -> None:
+        """Check `train.clusters`, and find the clusters that it needs unless that takes too long."""
+        workload = self.workload
+        workload.check_cluster_steps()
+        if workload.config.train.cluster_epochs and workload.dataset is not None:
+            plan = layouts(workload, 1)[0].changed(partition="clusters")
+            if self.counter.seconds_to_find(plan) <= most_seconds:
+                load_clusters(workload.dataset)
+
     def estimate_clustering(self, candidates: Sequence[Prediction]) -> ClusteringEstimate | None:
         """Estimate what finding the clusters might gain. Return None if they are known, barred or of no use."""
-        if not candidates or not may_cluster(self.workload):
+        if not candidates or not may_cluster(self.workload) or self.cluster_steps is not None:
             return None
         best = best_of(candidates)
         if not (finding := self.counter.seconds_to_find(best.plan.changed(partition="clusters"))):
@@ -135,6 +157,9 @@ class Planner:
         return Scale() if self.trial is None else self.trial.scale(plan)
 
     def _best_partition(self, plan: Plan) -> Prediction:
+        if (steps := self.cluster_steps) is not None:  # Only evaluations read the partition, and this one is free.
+            is_free = steps.kept is not None and may_cluster(self.workload)
+            return self._best_savings(plan.changed(partition="clusters") if is_free else plan)
         best = self._best_savings(plan)
         if may_cluster(self.workload):
             best = self._try_clusters(plan, best)
@@ -243,7 +268,7 @@ class SearchResult:
 
     def hours(self, prediction: Prediction) -> float:
         """Return the device-hours of the whole run."""
-        return prediction.device_seconds * self.planner.workload.config.train.epochs / 3600
+        return prediction.run_seconds(self.planner.workload.config.train) * prediction.plan.ranks / 3600
 
     def on_front(self, prediction: Prediction) -> bool:
         """Tell whether a plan fits, and no other plan that fits is both faster and cheaper."""

@@ -10,15 +10,16 @@ from numpy.typing import NDArray
 from gtscale import data
 from gtscale.agp.cluster.schema import Precision
 from gtscale.config import Config, ParallelConfig
+from gtscale.config.data import LINK_FRACTIONS
 from gtscale.config.schema import MAX_HIDDEN
 from gtscale.data import Dataset, GraphSize
 from gtscale.data.datasets.catalog import named_set
+from gtscale.data.limits import MAX_NODES
 from gtscale.errors import UserError
 from gtscale.registry.layers import LAYERS, Layer
 
-MAX_NODES = 2**31 - 1  # Column ids are 32-bit.
 _USUAL_SIZE = GraphSize(nodes=0, edges=0, features=128, edge_features=0, outputs=40)
-_HELD_OUT_SHARE = 0.15
+_HELD_OUT_SHARE = 1 - LINK_FRACTIONS[0]
 # The share of nodes in each published training split.
 _TRAIN_SHARES = {
     "ogbn-arxiv": 0.54,
@@ -54,6 +55,23 @@ class Workload:
         """Return the same job with these settings in place of the user's."""
         return replace(self, config=self.config.model_copy(update={"parallel": parallel}))
 
+    def check_cluster_steps(self) -> None:
+        """Refuse `train.clusters` where a step cannot be taken on a group of clusters."""
+        train, model = self.config.train, self.config.model
+        if not train.cluster_epochs:
+            return
+        if self.is_link:
+            raise UserError(
+                "train.clusters is for labels on nodes: a link job draws its pairs from the whole graph. Leave it out."
+            )
+        if self.precomputes:
+            raise UserError(f"{model.conv} reads the graph only before training. Leave out train.clusters.")
+        if train.steps_in_an_epoch > self.size.nodes:
+            raise UserError(
+                f"train.clusters is {train.steps_in_an_epoch:,}, but {self.name} has only {self.size.nodes:,} nodes. "
+                "It is the number of steps in an epoch, so lower it."
+            )
+
     @property
     def built_in(self) -> bool:
         """Whether the job trains the built-in model, and not a class of the user's."""
@@ -70,8 +88,7 @@ class Workload:
 
     @property
     def precomputes(self) -> bool:
-        """Whether the model reads the graph only before training."""
-        return self.built_in and self.layer.precomputes
+        return self.config.model.precomputes
 
     @property
     def is_link(self) -> bool:

@@ -113,10 +113,7 @@ class Run:
             pairs: For a link run, the pairs to score: a table's path, or a DataFrame with `source` and `target`.
             top_k: For a link run, how many best new links to return for each source.
         """
-        require_weights(self._path)
-        config = config_for_launch(self._path, script_world_size(), [*overrides, *source_overrides(data)])
-        if (model := self.config.objects.get("model")) is not None:
-            config = with_objects(config, model=copy_of(model) if isinstance(model, nn.Module) else model)
+        config = self._config_to_predict(*overrides, *source_overrides(data))
         with join_from_script(config) as job, naming_frames(), ExitStack() as stack:
             if data is not None:  # Nothing needs this graph again, so it leaves no store behind.
                 store = Path(stack.enter_context(TemporaryDirectory(prefix=".new-", dir=stores_folder(config))))
@@ -125,6 +122,25 @@ class Run:
             request = Request(embeddings, labels, None if pairs is None else _as_file(pairs, stack), top_k)
             request.check(self.folder, predictor.dataset)
             return as_frame(predictor.predictions(request), config.data, predictor.dataset)
+
+    def suggest(self, budget: int | None = None, *overrides: str) -> "DataFrame":
+        """Return the table of `gtscale suggest`: the nodes that are most worth a label. Every rank calls it.
+
+        Args:
+            budget: How many nodes to name. By default, every node that has no label is listed with its scores.
+            overrides: Changes to the run's config, such as "train.device=cpu".
+        """
+        config = self._config_to_predict(*overrides)
+        with join_from_script(config) as job, naming_frames():
+            predictor = Predictor(config, job, self._path)
+            return as_frame(predictor.suggestions(budget), config.data, predictor.dataset)
+
+    def _config_to_predict(self, *overrides: str) -> Config:
+        require_weights(self._path)
+        config = config_for_launch(self._path, script_world_size(), overrides)
+        if (model := self.config.objects.get("model")) is not None:
+            config = with_objects(config, model=copy_of(model) if isinstance(model, nn.Module) else model)
+        return config
 
     def _build_model(self) -> nn.Module:
         saved = SavedRun(self._path)

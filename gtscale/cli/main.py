@@ -10,12 +10,13 @@ from gtscale.cli.predict import predict
 from gtscale.cli.prepare import prepare
 from gtscale.cli.report import report
 from gtscale.cli.running import new_app, run
+from gtscale.cli.suggest import suggest
 from gtscale.cli.sweep import sweep
 from gtscale.cli.train import train
 from gtscale.cli.verify import verify
 
 app = new_app("Exact full-graph training of graph transformers, on one device or many.")
-for command in (train, sweep, prepare, predict, verify, report, doctor):
+for command in (train, sweep, prepare, predict, suggest, verify, report, doctor):
     app.command()(command)
 
 

@@ -16,6 +16,7 @@ _ADVICE = {
     "prepare": "Give whole numbers as ids, fewer feature columns or a smaller graph",
     "train": "Ask `agp plan` which settings and how many ranks fit",
     "predict": "Launch it under torchrun on more devices or hosts",
+    "suggest": "Launch it under torchrun on more devices or hosts",
     "verify": "Lower --nodes or --ranks",
     "report": "Give fewer runs",
     "plan": "Plan by size with --nodes and --edges, and without --trial",

@@ -98,12 +98,18 @@ class ModelConfig(Section):
     args: dict[str, Any] = Field(default_factory=dict)
     """The keyword arguments for `model.class`."""
     check: Annotated[bool, Role.INCIDENTAL] = True
-    """Whether to compare `model.class` on several ranks with one rank before training, and stop if they differ."""
+    """Whether to compare `model.class` on several ranks with one rank before training, and stop if they differ.
+    Under `train.clusters`, one rank compares two orders of the nodes."""
 
     @property
     def has_heads(self) -> bool:
         """Whether the built-in model divides its width among `heads`."""
         return LAYERS[self.conv].attention == "multi-head" or self.global_attention != "none"
+
+    @property
+    def precomputes(self) -> bool:
+        """Whether the model reads the graph only before training."""
+        return self.class_ is None and LAYERS[self.conv].precomputes
 
     @property
     def built_in_options(self) -> dict[str, Any]:
@@ -131,7 +137,7 @@ class TrainConfig(Section):
     model_config = ConfigDict(coerce_numbers_to_str=True)  # A class may be named by a number.
 
     epochs: Annotated[int, Role.DURATION] = Field(default=200, ge=1)
-    """The number of epochs. Each is one step on the whole graph."""
+    """The number of epochs. Each is one step on the whole graph, unless `train.clusters` is set."""
     lr: float = Field(default=3e-3, gt=0)
     """AdamW's learning rate."""
     weight_decay: float = Field(default=0.01, ge=0)
@@ -191,6 +197,27 @@ class TrainConfig(Section):
     """The number of negatives that a step draws for each link that it scores."""
     eval_negatives: Count = Field(default=100, ge=1, le=MAX_NEGATIVES)
     """The number of negatives that each validation and test link is ranked against, unless the data has its own."""
+    clusters: Count | None = Field(default=None, ge=1)
+    """The number of steps in an epoch, each on a [group of clusters](clusters.md). This is an approximation, which
+    leaves out the edges between groups. By default an epoch is one exact step."""
+    whole_graph_epochs: int = Field(default=0, ge=0)
+    """Under `train.clusters`, how many of the last epochs are one exact step on the whole graph."""
+    edge_priority: bool = False
+    """Whether `train.edge_dropout` prefers the edges whose ends the model places in different classes."""
+
+    @property
+    def cluster_epochs(self) -> int:
+        """How many of the first epochs take their steps on groups of clusters."""
+        return max(0, self.epochs - self.whole_graph_epochs) if (self.clusters or 1) > 1 else 0
+
+    @property
+    def steps_in_an_epoch(self) -> int:
+        """How many steps each of the `cluster_epochs` takes, or 1 if there are none."""
+        return self.clusters if self.clusters and self.cluster_epochs else 1
+
+    @property
+    def prioritises_edges(self) -> bool:
+        return self.edge_priority and self.edge_dropout > 0
 
 
 class ParallelConfig(Section):

@@ -77,15 +77,21 @@ def unused_in_any_launch(config: Config) -> Reasons:
     found = unused_model_keys(model)
     if model.class_ is None and (not LAYERS[model.conv].projects_on_arrival or model.kernel == "unfused"):
         found |= because("only a fused transformer projects on arrival", "parallel", "send_inputs")
-    if model.class_ is None and LAYERS[model.conv].precomputes:
+    if model.precomputes:
         reason = f"{model.conv} reads the graph only before training"
-        found |= because(reason, "train", "edge_dropout")
+        found |= because(reason, "train", "edge_dropout edge_priority")
         found |= because(reason, "parallel", "partition assignment wire rebalance features feature_cache_gb")
     if parallel.strategy == "gp-2d" and parallel.head_groups is None:
         found.pop("model.heads", None)  # It shapes the grid.
 
     if config.objects.optimizer is not None:
         found |= because("the optimiser that was given has its own", "train", "lr weight_decay")
+    if not train.edge_dropout:
+        found |= because("train.edge_dropout is 0", "train", "edge_priority")
+    if train.clusters in (None, 1):
+        found |= because("every epoch is on the whole graph without train.clusters", "train", "whole_graph_epochs")
+    elif not train.cluster_epochs:
+        found |= because("train.whole_graph_epochs covers the whole run", "train", "clusters")
     if train.warmup >= train.epochs:
         found |= because("the warm-up lasts the whole run", "train", "schedule")
     if parallel.assignment is not None:

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from gtscale.config import Config
 from gtscale.data import Dataset
+from gtscale.data.graph_types import node_table_key
 from gtscale.data.loading import load_new
 from gtscale.errors import UserError
 from gtscale.inference.saved_run import SavedRun
-from gtscale.models.graph_types import precomputes
 from gtscale.models.instantiate import ModelSizes
 from gtscale.pyg.user_model import make_model
 from gtscale.train.tasks import make_task
@@ -34,7 +34,7 @@ def open_new_graph(config: Config, run: SavedRun) -> Dataset:
             "carry over to a new graph. Train a model without it."
         )
     dataset = load_new(config.data, run.preprocessing.transforms)
-    label_key = "label_hops" if precomputes(config) else "label_input"
+    label_key = "label_hops" if config.model.precomputes else "label_input"
     if getattr(config.model, label_key) and not dataset.train.any():
         advice = (
             f"The model was trained with model.{label_key}, but no node of the new graph is marked as a training node, "
@@ -45,7 +45,7 @@ def open_new_graph(config: Config, run: SavedRun) -> Dataset:
 
 
 def _split_key(dataset: Dataset) -> str:
-    return "data.nodes.split" if dataset.types is None else f"data.node_types.{dataset.types.labelled_type}.split"
+    return f"{node_table_key(dataset.types.labelled_type if dataset.types else None)}.split"
 
 
 def _node_table(model: nn.Module, sizes: ModelSizes) -> tuple[str, str] | None:

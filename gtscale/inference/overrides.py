@@ -67,6 +67,11 @@ def without_training_overrides(config: Config, own: Config, new_graph: bool) -> 
     return config.model_copy(update={"train": config.train.model_copy(update=values)})
 
 
+def on_whole_graph(config: Config) -> Config:
+    """Return the job without `train.clusters`, so that the planner lays the ranks out for the whole graph."""
+    return config.model_copy(update={"train": config.train.model_copy(update={"clusters": None})})
+
+
 def _for_training(config: Config, new_graph: bool) -> set[str]:
     """Return the keys of the section `train` that a prediction does not read."""
     read = {"precision", "device", "threshold"}

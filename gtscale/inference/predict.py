@@ -21,9 +21,10 @@ from gtscale.inference.attention_table import attention_weights, table_chunks
 from gtscale.inference.label_columns import label_columns
 from gtscale.inference.link_tables import LinkTables
 from gtscale.inference.new_graph import open_new_graph, score_lines
-from gtscale.inference.overrides import check_meaning, unused_overrides, without_training_overrides
+from gtscale.inference.overrides import check_meaning, on_whole_graph, unused_overrides, without_training_overrides
 from gtscale.inference.prediction_table import check_destination, check_rows, write_table
 from gtscale.inference.saved_run import SavedRun, config_for_launch, require_weights
+from gtscale.inference.suggest import suggestions, uncertainties, unlabelled_nodes
 from gtscale.kernels.cuda.autotuner import untuned
 from gtscale.kernels.precision import tf32_warnings
 from gtscale.nn.conv.base import Conv
@@ -98,7 +99,7 @@ class Predictor:
 
         config = without_training_overrides(config, saved.config, new_graph)
         if config.parallel.strategy == "auto":
-            config = plan_job(config, self.dataset, job).config
+            config = plan_job(on_whole_graph(config), self.dataset, job).config
         self._trainer = Trainer(config, self.dataset, job)
         self._trainer.task.load_state(task_state | _threshold_state(config, saved))
         saved.load_weights(self._trainer.model.eval())
@@ -118,8 +119,7 @@ class Predictor:
         with torch.no_grad(), untuned(), ExitStack() as stack:  # One pass cannot repay a search.
             last_input = stack.enter_context(_input_of_last_layer(trainer.model)) if embeddings else []
             tensors = [trainer.outputs(trainer.data.part), *last_input]
-        advice = f"The run {self._run.folder} diverged, so train again with a lower train.lr."
-        trainer.require_finite(tensors[0], "Look for extreme values in its features." if self._is_new else advice)
+        trainer.require_finite(tensors[0], self._advice_on_diverging)
         if request.pairs is not None:
             return LinkTables(trainer, tensors[0]).of_pairs(request.pairs)
         if request.top_k is not None:
@@ -133,10 +133,30 @@ class Predictor:
             return (self._embedding_columns(start, *rows) for start, rows in chunks)
         return (self._columns(start, request.labels, *rows) for start, rows in chunks)
 
+    def suggestions(self, budget: int | None) -> Chunks:
+        """Run the model, and return on every rank the rows of `gtscale suggest`. None asks for all unlabelled nodes."""
+        trainer, part = self._trainer, self._trainer.data.part
+        candidates = unlabelled_nodes(self._run.folder, trainer.task, self.nodes, budget)
+        if budget is not None and budget > len(candidates):
+            self._console.warn(f"the budget is {budget:,}, but only {len(candidates):,} of the nodes have no label")
+        with torch.no_grad(), untuned():
+            outputs = trainer.outputs(part)
+            trainer.require_finite(outputs, self._advice_on_diverging)
+            uncertainty = uncertainties(trainer.task.probabilities(outputs), part, self.nodes)
+        return iter(
+            [suggestions(self.dataset, candidates, uncertainty, min(budget or len(candidates), len(candidates)))]
+        )
+
     def attention(self) -> Chunks:
         """Run the model, and return a row for each edge and attention layer, on every rank."""
         with torch.no_grad(), untuned():
             return table_chunks(attention_weights(self._trainer), self._trainer)
+
+    @property
+    def _advice_on_diverging(self) -> str:
+        if self._is_new:
+            return "Look for extreme values in its features."
+        return f"The run {self._run.folder} diverged, so train again with a lower train.lr."
 
     def _columns(self, start: int, labels: bool, outputs: Tensor, embeddings: Tensor | None = None) -> dict[str, Any]:
         """Return the table's columns for the nodes from `start` on."""
@@ -197,8 +217,8 @@ def predict(
         check_rows(attention, predictor.dataset.num_edges)
     predictions = predictor.predictions(request)
     if attention is not None:
-        _write(attention, predictor.attention(), job, "--attention")
-    return _write(out, predictions, job, "--out")
+        write_on_main_rank(attention, predictor.attention(), job, "--attention")
+    return write_on_main_rank(out, predictions, job)
 
 
 def _threshold_state(config: Config, saved: SavedRun) -> dict[str, float]:
@@ -211,8 +231,8 @@ def _threshold_state(config: Config, saved: SavedRun) -> dict[str, float]:
     return {}
 
 
-def _write(path: Path, chunks: Chunks, job: Job, flag: str) -> int:
-    """Return the number of rows. The other ranks than the main one only take part in the gathers."""
+def write_on_main_rank(path: Path, chunks: Chunks, job: Job, flag: str = "--out") -> int:
+    """Write a table and return its number of rows. The other ranks only take part in the gathers."""
     return write_table(path, chunks, flag) if job.is_main else sum(len(pa.table(chunk)) for chunk in chunks)
 
 

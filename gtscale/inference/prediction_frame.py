@@ -9,6 +9,7 @@ import pyarrow.parquet
 
 from gtscale.config import DataConfig, NodeTable
 from gtscale.data import Dataset
+from gtscale.data.graph_types import node_table_key
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -49,7 +50,7 @@ def _ids_of_type(dataset: Dataset, node_type: str) -> pa.Array:
 
 def _has_text_ids(source: DataConfig, node_type: str | None) -> bool:
     """Tell whether the ids come from a Parquet column that is not numeric, even though they may look like numbers."""
-    table = source.nodes or source.edges or source.tables.get(f"data.node_types.{node_type}")
+    table = source.nodes or source.edges or source.tables.get(node_table_key(node_type))
     if table is None or table.path.suffix.lower() != ".parquet" or not table.path.is_file():
         return False
     schema = pyarrow.parquet.read_schema(table.path)

@@ -14,7 +14,7 @@ from gtscale.config import Config
 from gtscale.data import Dataset
 from gtscale.errors import UserError, as_user_error
 from gtscale.models.edge_features import edge_dim_of
-from gtscale.models.graph_types import precomputes, reads_types
+from gtscale.models.graph_types import reads_types
 from gtscale.models.instantiate import ModelSizes
 from gtscale.models.label_input import made_up_labels
 from gtscale.nn.dropout import make_key, set_step
@@ -65,7 +65,7 @@ def verify(
     model, typed = build_model(config, dataset), reads_types(config, dataset)
     whole = shard_sample(sample, typed, job.device)
     sync_parameters(model, replace(whole, collectives=job.collectives))
-    if pyg and not precomputes(config):  # PyG has no SeHGNN.
+    if pyg and not config.model.precomputes:  # PyG has no SeHGNN.
         ours = run_step(without_dropout(copy.deepcopy(model)), sample, whole)
         yield compare("one rank against PyG", ours, _run_pyg(config, dataset, model, sample))
 

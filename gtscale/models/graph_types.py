@@ -29,11 +29,6 @@ def reads_types(config: Config, dataset: Dataset) -> bool:
     return LAYERS[config.model.conv].typed if config.model.class_ is None else dataset.types is not None
 
 
-def precomputes(config: Config) -> bool:
-    """Return whether the job's model reads the graph only before training."""
-    return config.model.class_ is None and LAYERS[config.model.conv].precomputes
-
-
 def typed_graph_of(config: Config, dataset: Dataset) -> TypedGraph | None:
     """Return the typed graph that the job's model reads, or None if it reads a plain one."""
     edges = HostGraph(dataset.offsets, dataset.sources)

@@ -16,6 +16,16 @@ class Comparison(NamedTuple):
     error: str  # of the prediction, as a share of the measurement
 
 
+def approximation(run: Run) -> str:
+    """Say what a run under `train.clusters` left out."""
+    kept = sum(record.edge_share for record in run.on_clusters) / len(run.on_clusters)
+    return (
+        f"This run is an approximation. In {len(run.on_clusters):,} of its epochs, it took its steps on "
+        f"{run.config.train.clusters} groups of clusters, which held {kept:.0%} of the edges. The scores are from the "
+        "whole graph."
+    )
+
+
 def bottleneck(run: Run) -> str:
     """Name the phase in which the ranks together spend most time, and say what would shorten it."""
     totals = {name: sum(ranks) for name, ranks in run.phases.items()}

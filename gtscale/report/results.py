@@ -28,9 +28,18 @@ class Run:
 
     @cached_property
     def timed(self) -> list[EpochRecord]:
-        """The records of the epochs under the run's last strategy and rank count, less the first, which warms up."""
+        """The records of the epochs under the run's last strategy and rank count, less the first, which warms up.
+
+        If some of them took their steps on clusters, those on the whole graph are left out.
+        """
         last = list(takewhile(lambda record: record.layout == self.records[-1].layout, reversed(self.records)))[::-1]
+        last = [record for record in last if record.is_on_clusters] or last
         return last[1:] or last
+
+    @cached_property
+    def on_clusters(self) -> list[EpochRecord]:
+        """The records of the epochs that took their steps on groups of clusters."""
+        return [record for record in self.records if record.is_on_clusters]
 
     @property
     def step_seconds(self) -> float:

@@ -38,6 +38,8 @@ class EpochRecord(BaseModel):
     strategy: str
     rank_grad_norms: list[float] = Field(min_length=1)  # of each rank's share of the gradient
     rank_seconds: Phases
+    steps: int = 1  # These two are set in an epoch on clusters.
+    edge_share: float = 1.0  # of the graph's edges, that lay inside its steps' groups
     outliers: list[int] = []  # the ranks whose gradient norm jumped
     val: float | None = None  # The scores are set in epochs that evaluate, and are None where undefined.
     test: float | None = None
@@ -45,6 +47,10 @@ class EpochRecord(BaseModel):
     @property
     def is_evaluated(self) -> bool:
         return "val" in self.model_fields_set
+
+    @property
+    def is_on_clusters(self) -> bool:
+        return "steps" in self.model_fields_set
 
     @property
     def ranks(self) -> int:
@@ -92,7 +98,7 @@ class Summary(BaseModel, extra="allow"):  # A later release may add fields, whic
     strategy: str
     ranks: int
     backend: str
-    step_seconds: float  # the median under `strategy`
+    step_seconds: float  # the median under `strategy`, of the steps on clusters if there were any
     peak_memory_bytes: int
     rank_peak_memory_bytes: list[int]
     bytes_sent: int  # in the last step
@@ -105,6 +111,7 @@ class Summary(BaseModel, extra="allow"):  # A later release may add fields, whic
     positive_class: str | None = None
     threshold: float | None = None
     warnings: list[str] = []  # about a model that is no better than the baseline
+    clusters: int | None = None  # `train.clusters`, if the run is an approximation for that reason
 
     def encode(self) -> bytes:
         fields = {"format_version": FORMAT_VERSION} | self.model_dump(exclude_unset=True)

@@ -1,6 +1,7 @@
 """Where the training loop gets each epoch's batches. It takes one optimiser step for each."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from gtscale.train.rank_data import RankData
@@ -13,6 +14,10 @@ class Batch(NamedTuple):
     number: int  # It seeds the step's dropout masks, so no two steps of a run should share it.
 
 
+# Puts a batch on the device. Every rank calls it, and its time counts as part of the step.
+LoadBatch = Callable[[], Batch]
+
+
 class BatchSource(Protocol):
     """Divides the training data into batches.
 
@@ -22,7 +27,7 @@ class BatchSource(Protocol):
 
     is_static: bool  # whether every batch is the same tensors, which a CUDA graph needs
 
-    def batches(self, data: RankData, epoch: int) -> Iterable[Batch]:
+    def batches(self, data: RankData, epoch: int) -> Sequence[LoadBatch]:
         """Return the batches of `epoch`, given this rank's share of the whole graph."""
 
 
@@ -31,5 +36,5 @@ class WholeGraph:
 
     is_static = True
 
-    def batches(self, data: RankData, epoch: int) -> Iterable[Batch]:
-        return [Batch(data, epoch)]
+    def batches(self, data: RankData, epoch: int) -> Sequence[LoadBatch]:
+        return [partial(Batch, data, epoch)]

@@ -33,6 +33,8 @@ class Console:
         if record.is_evaluated:
             self._scores = f"  val {_score_text(record.val)}  test {_score_text(record.test)}"
         status = f"loss {record.loss:.4f}  {record.step_seconds:.3f} s/step"
+        if record.is_on_clusters:
+            status += f" ({record.steps} on clusters, {record.edge_share:.0%} of the edges)"
         if not (self._active and sys.stdout.isatty()):
             self.info(f"epoch {record.epoch}/{epochs}  {status}{self._scores if record.is_evaluated else ''}")
             return

@@ -88,6 +88,8 @@ class LaunchMonitor:
             return "a loss of your own may run Python that a replay would skip"
         if trainer.task.draws_targets:
             return "each step draws other targets, whose number varies"
+        if trainer.config.train.prioritises_edges:
+            return "train.edge_priority waits for the device to count the edges between classes"
         if epochs_left < MIN_EPOCHS_LEFT:
             return f"fewer than {MIN_EPOCHS_LEFT} epochs are left"
         if trainer.config.train.trace:

@@ -4,15 +4,15 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
+from contextlib import nullcontext
 from statistics import fmean, median
 from typing import Any
 
 import torch
 
 from gtscale.errors import UserError
+from gtscale.kernels.cuda.autotuner import untuned
 from gtscale.kernels.dispatch import backend_for
-from gtscale.models.graph_types import precomputes
 from gtscale.parallel.replicas import sync_parameters
 from gtscale.runs.checkpoint import Best, Checkpoint, Tensors, snapshot, strip_prefix
 from gtscale.runs.folder import RunFolder
@@ -20,7 +20,7 @@ from gtscale.runs.records import EpochRecord, Summary
 from gtscale.runtime.memory import PeakMemory
 from gtscale.runtime.signals import Stopped
 from gtscale.train.assessment import assess
-from gtscale.train.batches import Batch, BatchSource
+from gtscale.train.batches import BatchSource, LoadBatch
 from gtscale.train.callbacks import Callback
 from gtscale.train.console import Console
 from gtscale.train.gradient_checks import OutlierDetector, advice_on_diverging, explain_non_finite
@@ -45,7 +45,8 @@ class TrainingLoop:
         self._folder, self._console, self._memory = folder, console, memory
         self._best_weights = {} if folder is None else strip_prefix(start.tensors, "best/")
         self._outliers, self._bytes_sent = OutlierDetector(), 0
-        self._step_seconds: dict[str, array[float]] = defaultdict(lambda: array("d"))  # by strategy
+        # By strategy, and by whether the steps were on clusters.
+        self._step_seconds: dict[tuple[str, bool], array[float]] = defaultdict(lambda: array("d"))
         self._race = None if self.state.race is None else Race(trainer, self.state, console, self._save_checkpoint)
 
     def run(self, source: BatchSource, callbacks: Sequence[Callback]) -> None:
@@ -71,6 +72,8 @@ class TrainingLoop:
                 return
             if record.is_evaluated and state.out_of_patience(settings.patience):
                 console.info(f"stopping early: no better validation score since epoch {state.best.epoch}")
+                if record.is_on_clusters and settings.whole_graph_epochs:
+                    console.warn("train.patience has ended the run before its train.whole_graph_epochs")
                 return
             if stop_signal and race is not None:
                 race.end_trial()
@@ -84,9 +87,9 @@ class TrainingLoop:
                 if race.advance():
                     self._outliers = OutlierDetector()
                 continue
-            if trainer.config.parallel.rebalance and not precomputes(trainer.config):
+            if trainer.config.parallel.rebalance and not trainer.config.model.precomputes:
                 balancer = balancer or Balancer(trainer)
-                if balancer.observe(costs, settings.epochs - epoch):
+                if balancer.observe(costs, record.steps * (settings.epochs - epoch)):
                     console.info(f"rebalanced: the ranks now hold {trainer.data.partition.counts} nodes")
                     self._outliers = OutlierDetector()
             if source.is_static:
@@ -119,7 +122,7 @@ class TrainingLoop:
             strategy=strategy,
             ranks=self.job.world_size,
             backend=backend_for(self.job.device, torch.float32).name,
-            step_seconds=median(self._step_seconds[strategy]),
+            step_seconds=median(self._step_seconds[strategy, True] or self._step_seconds[strategy, False]),
             peak_memory_bytes=max(peaks),
             rank_peak_memory_bytes=peaks,
             bytes_sent=self._bytes_sent,
@@ -131,6 +134,7 @@ class TrainingLoop:
             positive_class=assessment.positive_class,
             threshold=assessment.threshold,
             warnings=assessment.warnings,
+            clusters=trainer.config.train.clusters if trainer.config.train.cluster_epochs else None,
         )
         self._save_checkpoint(last)
         if self._folder is not None:
@@ -140,11 +144,13 @@ class TrainingLoop:
     def _train_epoch(self, epoch: int, source: BatchSource) -> tuple[EpochRecord, StepCosts, int]:
         """Return the epoch's record, the costs of its mean step, and the signal that any rank has had, or 0."""
         batches = source.batches(self.trainer.data, epoch)
-        steps, step_costs = zip(*(self._step(epoch, batch) for batch in batches), strict=True)
+        on_clusters = epoch <= self.trainer.config.train.cluster_epochs
+        with untuned() if on_clusters else nullcontext():  # A graph that serves one step cannot repay a search.
+            steps, edges, step_costs = zip(*(self._step(epoch, load) for load in batches), strict=True)
         costs = mean_costs(step_costs)
         norms, (_, peaks, signals) = costs.extras[0], step_costs[-1].extras
         strategy, seconds = self.trainer.config.parallel.strategy, max(costs.seconds)
-        self._step_seconds[strategy].append(seconds)
+        self._step_seconds[strategy, on_clusters].append(seconds)
         self._bytes_sent = int(sum(costs.bytes_sent))
         record = EpochRecord(
             epoch=epoch,
@@ -157,18 +163,27 @@ class TrainingLoop:
             rank_grad_norms=[float(f"{norm:.7g}") for norm in norms],
             rank_seconds=costs.phases(),
         )
+        if on_clusters:
+            record.steps, record.edge_share = len(steps), sum(edges) / max(1, self.trainer.dataset.num_edges)
         if self.job.is_main and (outliers := self._outliers.observe(norms)):
             record.outliers = list(outliers)
             jumps = (f"{norms[rank]:.3g} on rank {rank} (usually {usual:.3g})" for rank, usual in outliers.items())
             self._console.warn(f"in epoch {epoch} the gradient norm jumped to {', '.join(jumps)}")
         return record, costs, int(max(signals))
 
-    def _step(self, epoch: int, batch: Batch) -> tuple[Step, StepCosts]:
-        """Take a timed step. The costs' `extras` are each rank's gradient norm, peak memory and stop signal."""
-        self.trainer.batch = batch
+    def _step(self, epoch: int, load: LoadBatch) -> tuple[Step, int, StepCosts]:
+        """Load a batch and take a step on it, and return the step, the batch's number of edges, and the costs of both.
+
+        The costs' `extras` are each rank's gradient norm, peak memory and stop signal.
+        """
+
+        def load_and_step() -> Step:
+            self.trainer.batch = load()
+            return self.trainer.step(epoch)
+
         step, costs = timed(
             self.job,
-            partial(self.trainer.step, epoch),
+            load_and_step,
             lambda step: (step.own_grad_norm.item(), self._memory.bytes(), self.job.loop_state.stop_signal),
         )
         if not math.isfinite(step.grad_norm.item()):
@@ -176,8 +191,9 @@ class TrainingLoop:
         if not math.isfinite(step.loss.item()):
             advice = advice_on_diverging(self.trainer.config)
             raise UserError(f"The loss is not finite in epoch {epoch}, so that epoch is not saved. {advice}")
-        self.trainer.batch = None  # The batch need not fit beside an evaluation or a new shard.
-        return step, costs
+        edges = self.trainer.step_data.part.total_edges
+        self.trainer.drop_batch()
+        return step, edges, costs
 
     def _evaluate(self, record: EpochRecord) -> None:
         """Add the scores to `record`, and keep the weights if they are the best so far."""

@@ -17,6 +17,7 @@ from gtscale.parallel.strategies import Request
 from gtscale.runtime.job import Job
 from gtscale.train.comparison import Comparison, Result, compare, run_step, without_dropout
 from gtscale.train.console import Console
+from gtscale.train.model_state import held_tensors
 from gtscale.train.rank_data import layout_of
 from gtscale.train.subgraph import Sample, sample_subgraph, shard_sample
 from gtscale.train.trainer import build_model
@@ -25,20 +26,30 @@ _NODES, _LEAST_NODES_PER_RANK = 1000, 16
 
 
 def check_model(config: Config, dataset: Dataset, job: Job, console: Console) -> None:
-    """Raise `UserError` on every rank if `model.class` computes something else on the job's ranks than on one."""
+    """Raise `UserError` on every rank if `model.class` computes something else on the job's ranks than on one.
+
+    A step on clusters has its nodes in another order than their ids, so such a job checks that on one rank too.
+    """
     name, ranks = config.model.class_, job.world_size
-    if name is None or ranks == 1 or not config.model.check:
+    if name is None or (ranks == 1 and not config.train.cluster_epochs) or not config.model.check:
         return
     sample = sample_subgraph(dataset, max(_NODES, _LEAST_NODES_PER_RANK * ranks), config.train.seed)
     if edge_dim_of(config, dataset) is None:
         sample = sample._replace(edge_attr=None)
-    found = _compare(config, dataset, sample, job, torch.float32)
+    found = _compare(config, dataset, sample, job, console, torch.float32)
     if isinstance(found, str):
         console.warn(f"{name} is not checked against one rank, since it fails on a sample of the graph ({found})")
         return
     if not found.agrees:  # A deep model can magnify fp32's rounding beyond the limits, but not fp64's.
-        again = _compare(config, dataset, sample, job, torch.float64)
+        again = _compare(config, dataset, sample, job, Console(False), torch.float64)
         found = found if isinstance(again, str) else again
+    if not found.agrees and ranks == 1:
+        raise UserError(
+            f"model.class {name} depends on the order of its rows, which train.clusters changes: on "
+            f"{len(sample.x):,} nodes, its outputs differ by {found.outputs:.1e} of their size. Look in its forward "
+            "for rows that are taken by position, as in torch.arange(len(x)): write torch.arange(x.size(0)) there, "
+            "which gives the nodes' ids. Set model.check=false to train it anyway."
+        )
     if not found.agrees:
         raise UserError(
             f"model.class {name} computes something else on {ranks} ranks than on one: on {len(sample.x):,} nodes, "
@@ -46,10 +57,13 @@ def check_model(config: Config, dataset: Dataset, job: Job, console: Console) ->
             "of their size. Look in its forward for random draws, and for counts of one rank's rows such as len(x) "
             "and 1.0 / x.size(0): write float(x.size(0)) there. Set model.check=false to train it anyway."
         )
-    console.info(f"checked on {len(sample.x):,} nodes: {ranks} ranks give the outputs and gradients of one")
+    finding = f"{ranks} ranks give the outputs and gradients of one" if ranks > 1 else "their order changes nothing"
+    console.info(f"checked on {len(sample.x):,} nodes: {finding}")
 
 
-def _compare(config: Config, dataset: Dataset, sample: Sample, job: Job, dtype: torch.dtype) -> Comparison | str:
+def _compare(
+    config: Config, dataset: Dataset, sample: Sample, job: Job, console: Console, dtype: torch.dtype
+) -> Comparison | str:
     """Return the same comparison on every rank, or else the error with which the model fails on one rank alone."""
     sample = sample._replace(
         x=sample.x.to(dtype), edge_attr=None if sample.edge_attr is None else sample.edge_attr.to(dtype)
@@ -66,7 +80,8 @@ def _compare(config: Config, dataset: Dataset, sample: Sample, job: Job, dtype: 
         set_step(model, 1, config.train.seed)
         return run_step(model, sample, part)
 
-    failure = None
+    set_step(model, 1, config.train.seed)  # The keys that this gives the model belong to no graph.
+    failure, held = None, {name for name, _ in held_tensors(model)}
     try:
         alone = step(model, whole)
         if not all(x.isfinite().all() for x in (alone.outputs, *alone.gradients.values())):
@@ -77,12 +92,17 @@ def _compare(config: Config, dataset: Dataset, sample: Sample, job: Job, dtype: 
         failure = f"{type(error).__name__}: {error}"
     if failures := [text for text in job.all_gather_json(failure) if text]:
         return failures[0]
+    if config.train.cluster_epochs and (kept := sorted({name for name, _ in held_tensors(model)} - held)):
+        console.warn(
+            f"{config.model.class_} keeps {kept[0]} between steps. Each step of train.clusters has other nodes, so "
+            "the results are wrong if a later step reads it"
+        )
     del model
     # Scattered nodes, and unequal shares of them, show what an even cut in the order of the ids could hide.
     shares = torch.rand(len(sample.x), generator=torch.Generator().manual_seed(0))
     owners = (shares.pow(1.2) * job.world_size).long().clamp(max=job.world_size - 1)
     head_groups = layout.head_groups if layout.strategy == "gp-2d" else None
-    request = Request(layout.strategy, partition=owners, head_groups=head_groups)
+    request = Request(layout.strategy, partition=owners if job.world_size > 1 else "clusters", head_groups=head_groups)
     part = shard_sample(sample, typed, job.device, request, job.collectives.group)
     found = compare("", step(twin, part), alone)
     return Comparison(*job.all_gather_json(astuple(found))[0])

@@ -15,7 +15,7 @@ from gtscale.train.trainer import Trainer
 _EXACT_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.05
 
 
-class Sketch(NamedTuple):
+class OutputSums(NamedTuple):
     """A summary of all nodes' outputs that does not depend on which rank holds which."""
 
     sums: Tensor  # of each output, with a weight that follows from the node's id
@@ -48,17 +48,17 @@ def held_tensors(model: nn.Module) -> set[tuple[str, tuple[int, ...]]]:
 
 
 @torch.no_grad()
-def output_sketch(trainer: Trainer) -> Sketch:
-    """Evaluate the model, and sketch its outputs. Every rank must call it, and all get the same answer."""
+def output_sums(trainer: Trainer) -> OutputSums:
+    """Evaluate the model, and sum its outputs. Every rank must call it, and all get the same answer."""
     part = trainer.data.part
     trainer.model.eval()
     outputs = trainer.outputs(part).double()
     sums = torch.cat([part.nodes.to(outputs).square().sin() @ outputs, outputs.square().sum()[None]])
     sums = trainer.job.collectives.all_reduce(sums)
-    return Sketch(sums[:-1], float(sums[-1].sqrt()))
+    return OutputSums(sums[:-1], float(sums[-1].sqrt()))
 
 
-def agree(one: Sketch, other: Sketch, config: Config) -> bool:
-    """Tell whether two sketches differ by no more than the job's rounding."""
+def equal_up_to_rounding(one: OutputSums, other: OutputSums, config: Config) -> bool:
+    """Tell whether two such sums differ by no more than the job's rounding."""
     is_exact = config.train.precision == "fp32" and config.parallel.wire == "exact"
     return float((one.sums - other.sums).norm()) <= (_EXACT_TOLERANCE if is_exact else _ROUNDED_TOLERANCE) * one.norm

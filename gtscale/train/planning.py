@@ -9,7 +9,7 @@ from gtscale.agp.allowed_plans import layouts
 from gtscale.agp.cluster.network import Network, UnknownLink
 from gtscale.agp.cluster.presets import PRESETS, launch_memory, load_cluster, preset_for
 from gtscale.agp.cluster.schema import Cluster
-from gtscale.agp.cost.memory import peak_memory
+from gtscale.agp.cost.cluster_steps import memory_model
 from gtscale.agp.cost.shard_sizes import ShardCounter
 from gtscale.agp.output.explanations import clustering_notes, cpu_ranks_verdict, link_notes
 from gtscale.agp.output.memory_advice import what_would_fit
@@ -53,7 +53,7 @@ def plan_job(config: Config, dataset: Dataset, job: Job) -> Planned:
     If the prediction fails, the answer is the named strategy or the default one, with a warning.
     """
     named = None if config.parallel.cluster is None else load_cluster(config.parallel.cluster)
-    if config.parallel.partition == "clusters" and config.parallel.assignment is None:
+    if config.train.cluster_epochs or (config.parallel.partition == "clusters" and config.parallel.assignment is None):
         load_clusters(dataset)  # Ranks wait at the store's lock, which has no deadline, and not in a collective.
     try:
         return attempt(job, lambda job: _predicted(Workload.of(config, dataset), named, job))
@@ -78,7 +78,7 @@ def memory_advice(config: Config, dataset: Dataset, job: Job) -> str:
     try:
         workload, hardware = Workload.of(config, dataset), local_hardware(job.device, job.world_size)
         plan = _plans(workload, job.world_size)[0]
-        memory = peak_memory(workload, plan, ShardCounter(workload).shards(plan), hardware.device)
+        memory = memory_model(workload)(plan, ShardCounter(workload).shards(plan), hardware.device)
         return what_would_fit(workload, hardware, plan, memory)
     except Exception:  # The planner may lack memory too, and its failure must not hide the run's.
         saving = "Set parallel.recompute=true" if config.model.class_ is None else "Make the model smaller"
@@ -184,7 +184,7 @@ def _candidates(planner: Planner, ranks: int) -> list[Prediction]:
         candidates = planner.candidates(ranks)
     if planner.untried_seconds:
         least, most = PARTITION_SECONDS
-        run_seconds = config.train.epochs * best_of(candidates).seconds
+        run_seconds = best_of(candidates).run_seconds(config.train)
         planner.partition_seconds = min(max(PARTITION_SHARE * run_seconds, least), most)
         candidates = planner.candidates(ranks)
     return candidates

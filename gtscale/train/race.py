@@ -9,7 +9,7 @@ from gtscale.runs.records import EpochRecord, RacedLayout, RaceResult
 from gtscale.train.callbacks import TRACED_EPOCHS, WARM_UP_EPOCHS
 from gtscale.train.consistency import checked_partition
 from gtscale.train.console import Console
-from gtscale.train.model_state import agree, held_tensors, output_sketch
+from gtscale.train.model_state import equal_up_to_rounding, held_tensors, output_sums
 from gtscale.train.race_rules import leader, next_entrant, step_seconds
 from gtscale.train.trainer import Trainer
 from gtscale.units import time_text
@@ -132,9 +132,9 @@ class Race:
     def _try(self, rival: Entrant) -> None:
         """Switch to a rival for the first time, and back if the user's model then computes something else."""
         trainer, current = self._trainer, self.current
-        before = None if trainer.config.model.class_ is None else output_sketch(trainer)
+        before = None if trainer.config.model.class_ is None else output_sums(trainer)
         self._switch(rival)
-        if before is None or agree(before, output_sketch(trainer), trainer.config):
+        if before is None or equal_up_to_rounding(before, output_sums(trainer), trainer.config):
             return
         for entrant in self._race.entrants:
             if entrant is not current and entrant.withdrawn is None:

@@ -28,8 +28,8 @@ def open_race(candidates: Sequence[Entrant], config: Config, edges_each: float, 
     if not candidates:
         return None
     chosen, *others = candidates
-    epochs = config.train.epochs - epochs_done
-    allowed = _allowed_seconds(epochs, chosen.predicted_seconds)
+    epochs = _last_epoch(config) - epochs_done
+    allowed = _allowed_seconds(config, epochs, chosen.predicted_seconds)
     entrants = [chosen]
     for rival in sorted(others, key=lambda other: other.predicted_seconds):
         size = len(entrants) + 1  # Each rival takes a switch, and so does the return to the winner.
@@ -98,12 +98,12 @@ def _has_room_for_a_round(race: RaceState, config: Config, epoch: int) -> bool:
     """Tell whether the run has the epochs for one more round, and the time for its switches and for a last one."""
     contenders, rounds = _contenders(race)
     most_rounds = 2 if config.parallel.rebalance else MOST_ROUNDS  # The shards are not balanced until the race ends.
-    epochs, raced = config.train.epochs - race.first_epoch + 1, epoch - race.first_epoch + 1
+    epochs, raced = _last_epoch(config) - race.first_epoch + 1, epoch - race.first_epoch + 1
     switching = sum(race.switch_seconds) + len(contenders) * median(race.switch_seconds or [0])
     return (
         rounds < most_rounds
         and raced + _epochs_in_a_round(len(contenders)) <= RACE_SHARE * epochs
-        and switching <= _allowed_seconds(epochs, step_seconds(leader(race)))
+        and switching <= _allowed_seconds(config, epochs, step_seconds(leader(race)))
     )
 
 
@@ -112,5 +112,10 @@ def _epochs_in_a_round(entrants: int) -> int:
     return entrants * TURN + entrants - 1
 
 
-def _allowed_seconds(epochs: int, seconds: float) -> float:
-    return max(SWITCH_SHARE * epochs * seconds, NEGLIGIBLE_SECONDS)
+def _last_epoch(config: Config) -> int:
+    """Return the last epoch whose steps are like the first's. Steps on clusters cannot be compared with exact ones."""
+    return config.train.cluster_epochs or config.train.epochs
+
+
+def _allowed_seconds(config: Config, epochs: int, seconds: float) -> float:
+    return max(SWITCH_SHARE * epochs * config.train.steps_in_an_epoch * seconds, NEGLIGIBLE_SECONDS)

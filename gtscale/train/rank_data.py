@@ -12,7 +12,7 @@ from gtscale.config import Config
 from gtscale.data import Dataset
 from gtscale.errors import UserError
 from gtscale.models.edge_features import edge_dim_of
-from gtscale.models.graph_types import columns_of, precomputes, type_sizes_of, typed_graph_of
+from gtscale.models.graph_types import columns_of, type_sizes_of, typed_graph_of
 from gtscale.models.inputs import HostFeatures, Inputs, SparseFeatures
 from gtscale.models.label_input import Labels
 from gtscale.models.metapaths import MetapathFeatures, aggregate_metapaths, list_metapaths
@@ -55,9 +55,13 @@ def layout_of(config: Config, ranks: int) -> Layout:
 
 def load_rank_data(config: Config, task: Task, job: Job, partition: Partition | None = None) -> RankData:
     """Put this rank's share of the task's dataset on its device. Every rank must call it."""
-    dataset, layout = task.dataset, layout_of(config, job.world_size)
-    part = _make_part(config, dataset, layout, job, partition)
-    partition = cast(Partition, part.partition)
+    part = _make_part(config, task.dataset, layout_of(config, job.world_size), job, partition)
+    return rank_data_of(part, config, task, job)
+
+
+def rank_data_of(part: Shard, config: Config, task: Task, job: Job) -> RankData:
+    """Put the features and targets of a shard of the task's graph, or of a subgraph, beside it."""
+    dataset, partition = task.dataset, cast(Partition, part.partition)
     part = replace(part, loss_rows=torch.from_numpy(task.loss_nodes()[part.block_nodes.numpy()]).to(job.device))
     release_pages(dataset.sources)
     nodes = partition.nodes(*partition.bounds[job.rank : job.rank + 2])
@@ -69,7 +73,7 @@ def load_rank_data(config: Config, task: Task, job: Job, partition: Partition | 
         edge_attr = (copy_rows(dataset.edge_features, edges, job.device),)
     splits = {name: task.targets(name, nodes, job) for name in SPLITS}
     no_labels = Labels({name: split.rows for name, split in splits.items()})
-    if precomputes(config):
+    if config.model.precomputes:
         means = _metapath_features(config, task, cast(FlatShard, part), splits)
         return RankData(part, partition, means, edge_attr, splits, no_labels)
     features = _load_features(config, dataset.features, nodes, job.device)
@@ -80,13 +84,13 @@ def load_rank_data(config: Config, task: Task, job: Job, partition: Partition | 
 def _make_part(config: Config, dataset: Dataset, layout: Layout, job: Job, partition: Partition | None) -> Shard:
     """Return the shard that the job's model reads. A typed one may hold a rank's nodes in another order."""
     typed = typed_graph_of(config, dataset)
-    if typed is not None and precomputes(config):  # Its steps work on the nodes of one type, and on no edges.
+    if typed is not None and config.model.precomputes:  # Its steps work on the nodes of one type, and on no edges.
         partition = even_in_each_type(typed.node_bounds, job.world_size)
     partition = partition or load_partition(dataset, config.parallel, job.world_size, layout.head_groups)
     if typed is None:
         return make_shard(HostGraph(dataset.offsets, dataset.sources), partition, layout, job.collectives, job.device)
     part = make_flat_shard(typed, partition, layout, job.collectives, job.device)
-    if config.model.class_ is None and not precomputes(config):
+    if config.model.class_ is None and not config.model.precomputes:
         part.source_copies()  # So that the first step takes no longer than the others.
     return part
 
@@ -105,7 +109,7 @@ def _metapath_features(config: Config, task: Task, part: FlatShard, splits: dict
         return torch.cat([copy_rows(dataset.features, chunk, part.device)[:, columns] for chunk in chunks])
 
     means = aggregate_metapaths(
-        paths, features_of, _given_labels(task, splits) if model.label_hops else Labels({}), part
+        paths, features_of, given_labels(task, splits) if model.label_hops else Labels({}), part
     )
     release_pages(dataset.sources)
     return means
@@ -117,10 +121,10 @@ def _label_input(task: Task, splits: dict[str, Targets]) -> Labels:
             f"The task {type(task).__name__} has a loss of its own, which might read the labels that the model was "
             "given. Set model.label_input=0, or override only the task's `losses`."
         )
-    return _given_labels(task, splits)
+    return given_labels(task, splits)
 
 
-def _given_labels(task: Task, splits: dict[str, Targets]) -> Labels:
+def given_labels(task: Task, splits: dict[str, Targets]) -> Labels:
     """Return the labels that a model may read: those of the nodes that are in the training split and in no other."""
     rows = {name: split.rows for name, split in splits.items()}
     is_scored = torch.isin(rows["train"], torch.cat([rows["val"], rows["test"]]))  # A source's splits may overlap.

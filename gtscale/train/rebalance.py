@@ -14,7 +14,7 @@ MIN_GAIN = 0.05  # of a step; less than this is noise
 
 
 class Balancer:
-    """Moves the bounds between shards, if the remaining epochs would save more time than the move takes.
+    """Moves the bounds between shards, if the remaining steps would save more time than the move takes.
 
     Every rank sees the same measurements, so all decide alike. Results do not depend on the partition.
     """
@@ -25,7 +25,7 @@ class Balancer:
         self._times: list[list[float]] = []
         self._cost: float | None = None
 
-    def observe(self, costs: StepCosts, epochs_left: int) -> bool:
+    def observe(self, costs: StepCosts, steps_left: int) -> bool:
         """Note the costs of an epoch's step, perhaps rebalance, and return whether the shards have changed."""
         self._times.append(costs.computing)
         if len(self._times) <= WINDOW:  # The first step on new shards also builds what the kernels keep.
@@ -38,7 +38,7 @@ class Balancer:
         gain = times.max() - work.sum() / speeds.sum()
         warming_up = max(max(self._times[0]) - times.max(), 0)  # GPUs tune their kernels for each new shard.
         cost = warming_up + (times.max() if self._cost is None else self._cost)
-        if gain < MIN_GAIN * times.max() or gain * epochs_left < cost:
+        if gain < MIN_GAIN * times.max() or gain * steps_left < cost:
             return False
 
         started = time.perf_counter()

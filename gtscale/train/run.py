@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from gtscale.agp.workload import Workload
 from gtscale.config import Config
 from gtscale.config.unused import set_values, warnings_about
 from gtscale.data import Dataset
@@ -21,9 +22,11 @@ from gtscale.runtime.allocator import allocator_warnings
 from gtscale.runtime.job import Job
 from gtscale.runtime.memory import PeakMemory
 from gtscale.train import consistency, resume
-from gtscale.train.batches import WholeGraph
+from gtscale.train.batches import BatchSource, WholeGraph
 from gtscale.train.callbacks import Observer, open_callbacks
+from gtscale.train.cluster_batches import ClusterBatches
 from gtscale.train.console import Console
+from gtscale.train.edge_priority import check_priority
 from gtscale.train.initial_weights import check_source, load_initial_weights
 from gtscale.train.loop import TrainingLoop
 from gtscale.train.model_check import check_model
@@ -69,7 +72,10 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
         else:
             sizes = checked_model_sizes(config, dataset, trains_on=job.device)  # The probe builds the model too.
             loss, metric = config.objects.get("loss"), config.objects.get("metric")
-            make_task(config, dataset, job.device, loss, metric).check_labels()
+            task = make_task(config, dataset, job.device, loss, metric)
+            task.check_labels()
+            check_priority(config, dataset, task)
+            Workload.of(config, dataset).check_cluster_steps()
             init_from = None if start.state.epoch else config.train.init_from
             if init_from is not None:
                 check_source(init_from, job)
@@ -89,7 +95,7 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
                     console.warn(warning)
                 observers = [] if observer is None else [stack.enter_context(observer())]
                 with open_callbacks(config, job, folder, start.state.epoch) as callbacks:
-                    loop.run(WholeGraph(), [*callbacks, *observers])
+                    loop.run(_batch_source(trainer, console), [*callbacks, *observers])
                 summary = loop.finish(planned.predicted)
         console.summary(summary, output)
     job.loop_state.epoch = None
@@ -112,6 +118,14 @@ def _plan_launch(
     resume.restore_tuning(state, job)
     check_model(planned.config, dataset, job, console)
     return planned
+
+
+def _batch_source(trainer: Trainer, console: Console) -> BatchSource:
+    if not trainer.config.train.cluster_epochs:
+        return WholeGraph()
+    source = ClusterBatches(trainer)
+    console.info(source.notice())
+    return source
 
 
 def _restore(start: Checkpoint, trainer: Trainer, folder: RunFolder | None, config: Config) -> None:

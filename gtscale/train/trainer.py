@@ -29,6 +29,7 @@ from gtscale.runtime.allocator import release_buffers
 from gtscale.runtime.job import Job
 from gtscale.train.batches import Batch
 from gtscale.train.cuda_graph import CapturedGradients
+from gtscale.train.edge_priority import dropping_by_priority, node_classes
 from gtscale.train.optimizer import Optimizer
 from gtscale.train.rank_data import RankData, load_rank_data
 from gtscale.train.tasks.base import Targets, task_class
@@ -80,6 +81,14 @@ class Trainer:
             sync_parameters(self.model, self.data.part)
         return step
 
+    def drop_batch(self) -> None:
+        """Free the batch, which need not fit beside the next one, an evaluation or a new shard."""
+        part, self.batch = self.step_data.part, None
+        is_in_a_cycle = part is not self.data.part and isinstance(part, FlatShard) and self.config.model.class_
+        del part
+        if is_in_a_cycle:  # See `reshard`.
+            gc.collect()
+
     def reshard(self, config: Config, partition: Partition) -> None:
         """Go on under the `parallel` section of `config`, with the same weights and optimiser.
 
@@ -110,6 +119,11 @@ class Trainer:
         self.model.zero_grad()  # The gradients lie in the graph's pool.
 
     @property
+    def step_data(self) -> RankData:
+        """What the model now runs on: the batch, or between steps the whole graph."""
+        return self.data if self.batch is None else self.batch.data
+
+    @property
     def is_captured(self) -> bool:
         return self._captured is not None
 
@@ -123,7 +137,7 @@ class Trainer:
 
         Under `model.label_input` it is given `labels`, or else all training labels.
         """
-        precision, data = self.config.train.precision, self._step_data
+        precision, data = self.config.train.precision, self.step_data
         inputs, labels = (data.features, part, *data.edge_attr), labels or data.labels
         autocast = torch.autocast(self.job.device.type, torch.bfloat16, enabled=precision == "bf16")
         with autocast, products_in(precision, self.job.device):
@@ -170,10 +184,6 @@ class Trainer:
             ) from error
         self.optimizer.load(tensors)
 
-    @property
-    def _step_data(self) -> RankData:
-        return self.data if self.batch is None else self.batch.data
-
     def _gradients(self) -> Step:
         """Leave the clipped sum of all ranks' gradients. Only the dropout keys vary, so it can be captured."""
         loss, parameters = self._backward(), list(self.model.parameters())
@@ -186,13 +196,16 @@ class Trainer:
         return Step(loss, grad_norm, own_grad_norm)
 
     def _backward(self) -> Tensor:
-        train, part, targets = self.config.train, self._step_data.part, self._step_data.splits["train"]
+        train, part, targets = self.config.train, self.step_data.part, self.step_data.splits["train"]
+        classes = self._node_classes() if train.prioritises_edges and not self.config.model.precomputes else None
         self.model.train().zero_grad()
-        labels = self._step_data.labels
+        labels = self.step_data.labels
         if labels.given is not None:
             given = labels.draw(self.config.model.label_input, self._label_key, part)
             labels, targets = labels._replace(given=given), replace(targets, in_loss=~given)
-        if train.edge_dropout:
+        if classes is not None:
+            part = dropping_by_priority(part, classes, train.edge_dropout, self._edge_key)
+        elif train.edge_dropout:
             part = part.dropping_edges(train.edge_dropout, self._edge_key)
         if self.task.draws_targets:
             targets, part = self.task.draw(targets, part, self._target_key)
@@ -203,6 +216,12 @@ class Trainer:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
         return loss.detach()
+
+    @torch.no_grad()
+    def _node_classes(self) -> Tensor:
+        """Return the classes that edge priority compares. The model runs once more for them, without dropout."""
+        self.model.eval()
+        return node_classes(self.outputs(self.step_data.part), self.step_data, self.task)
 
     def _draw_masks(self, epoch: int) -> None:
         """Refill the dropout keys in place, and seed torch's generators."""

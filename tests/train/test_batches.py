@@ -15,12 +15,12 @@ class Twice:
     is_static = False
 
     def batches(self, data, epoch):
-        return [Batch(data, 2 * epoch - 1), Batch(data, 2 * epoch)]
+        return [lambda: Batch(data, 2 * epoch - 1), lambda: Batch(data, 2 * epoch)]
 
 
 class WithoutFeatures(Twice):
     def batches(self, data, epoch):
-        return [Batch(replace(data, features=data.features * 0), epoch)]
+        return [lambda: Batch(replace(data, features=data.features * 0), epoch)]
 
 
 def test_two_batches_an_epoch_are_two_epochs_in_one_record_and_resume_bit_for_bit(runs, monkeypatch):

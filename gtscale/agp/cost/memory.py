@@ -32,10 +32,12 @@ def capacity(hardware: Hardware, ranks: int) -> float:
     return USABLE_MEMORY * hardware.memory_bytes / sharing
 
 
-def peak_memory(workload: Workload, plan: Plan, shards: ShardSizes, device: str) -> dict[str, float]:
-    """Return the fullest rank's bytes at its peak, by what holds them."""
+def peak_memory(
+    workload: Workload, plan: Plan, shards: ShardSizes, device: str, trains: bool = True
+) -> dict[str, float]:
+    """Return the fullest rank's bytes at its peak, by what holds them. Unless it `trains`, it only evaluates."""
     replay = Replay(workload, plan, shards, device)
-    activations, remote_rows = _tensors(replay)
+    activations, remote_rows = _tensors(replay, trains)
     links = LinkCosts(workload, plan.ranks)
     activations = np.maximum(activations + links.peak_bytes, max(links.evaluation_bytes, _aggregating(replay)))
     parts = {
@@ -50,7 +52,7 @@ def peak_memory(workload: Workload, plan: Plan, shards: ShardSizes, device: str)
     return {name: float(part[fullest]) for name, part in parts.items()}
 
 
-def _tensors(replay: Replay) -> tuple[Floats, Floats]:
+def _tensors(replay: Replay, trains: bool) -> tuple[Floats, Floats]:
     """Return the bytes of a rank's own rows and of those from other ranks, at the moment when their sum peaks."""
     trace, ranks = replay.trace, replay.plan.ranks
     # Each size is found twice: with the rows of other ranks, and without them.
@@ -65,7 +67,7 @@ def _tensors(replay: Replay) -> tuple[Floats, Floats]:
     moments.append(live + (gradients if ranks > 1 else 0))  # The ranks sum a copy of them.
     for (segment, repeats), runs in zip(trace.counted(), trace.runs(), strict=True):
         left = size(segment.left)
-        if runs:
+        if runs and trains:
             fullest_start = live + np.maximum(0, (repeats - 1) * left) - gradients
             moments += [fullest_start + size(peak) for peak in segment.peaks]
         live = live + repeats * left

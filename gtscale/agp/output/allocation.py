@@ -41,7 +41,8 @@ class Allocation:
 def allocation_for(result: SearchResult, prediction: Prediction) -> Allocation:
     """Return the allocation in which a plan should finish, or make progress if the run is too long for one."""
     workload, hardware = result.planner.workload, result.planner.cluster.hardware
-    train, step, basis = workload.config.train, prediction.seconds, prediction.time.provenance
+    train, step, basis = workload.config.train, prediction.whole_graph_seconds, prediction.time.provenance
+    steps = train.epochs + train.cluster_epochs * (train.steps_in_an_epoch - 1)
     save = checkpoint_bytes(workload, prediction) / _DISK_BYTES_PER_SECOND
     evaluation = step + save / 4  # It is allowed a whole step, and may save the best weights.
     gpus = min(prediction.plan.ranks, hardware.ranks_per_host) if hardware.device == "cuda" else 0
@@ -51,12 +52,12 @@ def allocation_for(result: SearchResult, prediction: Prediction) -> Allocation:
         "start-up": _start_up_seconds(workload, prediction),
     }
     parts = before_training | {
-        f"{train.epochs:,} steps": train.epochs * step,
+        f"{steps:,} steps": prediction.run_seconds(train),
         "evaluations": math.ceil(train.epochs / train.eval_every) * evaluation,
         "checkpoints": math.ceil(train.epochs / train.checkpoint_every) * save,
     }
     time_margin = ESTIMATED_TIME_MARGIN if basis is Provenance.ESTIMATED else TIME_MARGIN
-    longest_epoch = time_margin * (step + evaluation + save)
+    longest_epoch = time_margin * (max(step, train.steps_in_an_epoch * prediction.seconds) + evaluation + save)
     notice = min(max(LEAST_NOTICE_SECONDS, math.ceil(longest_epoch) + 60), _LONGEST_NOTICE_SECONDS)
     reserved = notice + _EARLY_SIGNAL_SECONDS
     whole_run = time_margin * sum(parts.values()) + reserved

@@ -74,6 +74,8 @@ def cpu_ranks_verdict(planner: Planner, gpus_alone: Prediction) -> tuple[bool, s
 
 def clustering_notes(planner: Planner, chosen: Prediction) -> list[str]:
     """Say why the planner ordered the nodes by clusters, or what doing so might save."""
+    if planner.cluster_steps is not None:  # Its steps have the clusters' order under any partition.
+        return []
     if may_cluster(planner.workload) and chosen.plan.parallel.partition == "clusters":
         by_id = planner.predict(chosen.plan.changed(partition="balanced"))
         return [
@@ -124,6 +126,22 @@ def _listed(counts: set[int]) -> str:
     return ", ".join(map(str, sorted(counts)))
 
 
+def cluster_step_notes(planner: Planner, best: Prediction) -> list[str]:
+    """Say what a step is under `train.clusters`, and what an epoch then takes."""
+    if (steps := planner.cluster_steps) is None:
+        return []
+    count = planner.workload.config.train.steps_in_an_epoch
+    kept = "is taken to keep all" if steps.kept is None else f"keeps about {steps.kept:.0%}"
+    text = (
+        f"Training on clusters is an approximation. A step is one of an epoch's {count:,}, and {kept} of its nodes' "
+        f"edges. An epoch takes {time_text(count * best.seconds)}, against {time_text(best.whole_graph_seconds)} for "
+        "one exact step. The memory includes evaluations on the whole graph."
+    )
+    if steps.kept is None and planner.workload.dataset is not None:
+        text += " To find the clusters and count their edges, raise --partition-seconds."
+    return [text]
+
+
 def notes(result: SearchResult) -> list[str]:
     """Return what the reader of a plan should know: what was left out or assumed, and what else might help."""
     planner, best = result.planner, result.best
@@ -144,6 +162,10 @@ def notes(result: SearchResult) -> list[str]:
             "The graph is not on disk, so it is taken to be uniformly random. A real one has smaller halos, "
             "and may have less even shards."
         )
+    if best is not None:
+        found += cluster_step_notes(planner, best)
+    if config.train.prioritises_edges:
+        found.append("train.edge_priority runs the model once more in each step, which is counted as a further third.")
     if planner.untried_seconds:
         seconds = round(2 + planner.untried_seconds + planner.spent_seconds)
         found.append(

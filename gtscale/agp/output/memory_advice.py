@@ -4,7 +4,8 @@ from contextlib import suppress
 
 from gtscale.agp.allowed_plans import MAX_RANKS, layouts, rank_counts, with_savings
 from gtscale.agp.cluster.schema import Hardware
-from gtscale.agp.cost.memory import USABLE_MEMORY, capacity, peak_memory
+from gtscale.agp.cost.cluster_steps import memory_model
+from gtscale.agp.cost.memory import USABLE_MEMORY, capacity
 from gtscale.agp.cost.shard_sizes import random_shards
 from gtscale.agp.plan import Plan
 from gtscale.agp.trace.schema import Untraceable
@@ -36,18 +37,22 @@ def what_would_fit(workload: Workload, hardware: Hardware, plan: Plan, memory: d
     if options:
         text += f"What would fit: {', or '.join(options)}. "
     narrower = "train.precision=bf16 or " if workload.storage == "fp32" else ""
-    return f"{text}Less is needed with {narrower}a smaller model.hidden."
+    text += f"Less is needed with {narrower}a smaller model.hidden."
+    if not (workload.config.train.cluster_epochs or workload.is_link or workload.precomputes):
+        text += " The approximate steps of train.clusters need less too."
+    return text
 
 
 def _fewest_ranks(workload: Workload, hardware: Hardware, least: int, most_bytes: float) -> tuple[Plan, float] | None:
     """Return the leanest plan and its bytes, on the fewest ranks where one fits if the graph were random."""
     workload = workload.with_parallel(ParallelConfig(wire=workload.config.parallel.wire))
+    peak_memory = memory_model(workload)
     for ranks in [least, *(count for count in rank_counts(MAX_RANKS, hardware.ranks_per_host) if count > least)]:
         found = []
         for layout in layouts(workload, ranks):
             shards = random_shards(workload, layout)
             for plan in with_savings(workload, layout, hardware.device):
-                found.append((plan, sum(peak_memory(workload, plan, shards, hardware.device).values())))
+                found.append((plan, sum(peak_memory(plan, shards, hardware.device).values())))
         leanest = min(found, key=lambda pair: pair[1])
         if leanest[1] <= min(most_bytes, capacity(hardware, ranks)):
             return leanest

@@ -48,7 +48,7 @@ def record(prediction: Prediction, workload: Workload) -> dict[str, Any]:
 def as_json(result: SearchResult, job: Sequence[str]) -> dict[str, Any]:
     """Return what `agp plan --json` prints. `job` holds the words that follow `gtscale train`."""
     workload, cluster, best = result.planner.workload, result.planner.cluster, result.best
-    trial = result.planner.trial
+    trial, train = result.planner.trial, workload.config.train
 
     def candidate(prediction: Prediction) -> dict[str, Any]:
         fields, host_memory = record(prediction, workload), result.host_memory(prediction)
@@ -62,6 +62,8 @@ def as_json(result: SearchResult, job: Sequence[str]) -> dict[str, Any]:
             "efficiency": result.efficiency(prediction),
             "speedup_over_smallest": speedup,
             "efficiency_over_smallest": efficiency,
+            "steps_in_an_epoch": train.steps_in_an_epoch,
+            "whole_graph_step_seconds": prediction.whole_graph_seconds,
             "gpu_hours": result.hours(prediction),
             "on_front": result.on_front(prediction),
             "command": command(prediction.plan, cluster.hardware, job),

@@ -40,8 +40,8 @@ def run_trial(planner: Planner, candidates: Sequence[Prediction]) -> Trial:
 
     def rank_for(found: Prediction, seconds: float, slowness: float) -> _TimedRank:
         """Set up as large a sample as suits a step of these seconds, the time to set it up, and the memory."""
-        shards = planner.counter.shards(found.plan)
-        longest = max(slowness * found.time.compute, _SET_UP_SECONDS * (shards.local + shards.remote).max() / 2)
+        shards, compute = planner.counter.shards(found.plan), (found.whole_graph_time or found.time).compute
+        longest = max(slowness * compute, _SET_UP_SECONDS * (shards.local + shards.remote).max() / 2)
         share = min(1.0, seconds / longest, here.memory_bytes / len(chosen) / 2 / found.peak_bytes)
         return _TimedRank(planner, found.plan, share, device)
 

@@ -131,6 +131,14 @@ class Task(ABC):
         """Return what `compute_metric` needs of each row. Every rank receives all of it, so keep it narrow."""
         return self.scores(outputs)
 
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        """Return `[rows, classes]`, for `gtscale suggest` and `train.edge_priority`. Only a classifier has them."""
+        raise NotImplementedError
+
+    @property
+    def has_probabilities(self) -> bool:
+        return type(self).probabilities is not Task.probabilities
+
     def scorecard(self, predictions: Tensor, labels: Tensor) -> Scorecard:
         """Return what measures the `standard_metrics`, given the arguments of `compute_metric`."""
         raise NotImplementedError

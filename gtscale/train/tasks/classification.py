@@ -35,6 +35,9 @@ class Multiclass(Task):
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs.argmax(1, keepdim=True)
 
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        return self.scores(outputs)
+
     def as_input(self, labels: Tensor) -> Tensor:
         return (labels == torch.arange(self.dataset.num_outputs, device=labels.device)).float()
 
@@ -79,6 +82,10 @@ class Binary(Task):
 
     def predictions(self, outputs: Tensor) -> Tensor:
         return outputs  # The sigmoid would round large logits into ties.
+
+    def probabilities(self, outputs: Tensor) -> Tensor:
+        scores = self.scores(outputs)
+        return torch.cat([1 - scores, scores], 1)  # Each target of a multilabel task has both its answers.
 
     def as_input(self, labels: Tensor) -> Tensor:
         return (2 * labels - 1).nan_to_num()

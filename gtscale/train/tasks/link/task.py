@@ -15,7 +15,6 @@ from gtscale.config import Config
 from gtscale.data import Dataset
 from gtscale.data.messages import plural
 from gtscale.errors import UserError
-from gtscale.models.graph_types import precomputes
 from gtscale.models.link_decoder import LinkDecoder, attach_decoder
 from gtscale.parallel.shard import Shard
 from gtscale.registry.metrics import hits_cutoff
@@ -75,7 +74,7 @@ class Link(Task):
 
     @classmethod
     def output_width(cls, config: Config, dataset: Dataset) -> int:
-        if precomputes(config):  # Whatever builds a model asks for its width first.
+        if config.model.precomputes:  # Whatever builds a model asks for its width first.
             raise UserError(
                 f"model.conv is {config.model.conv}, which aggregates over the whole graph before training, so a step "
                 "could not hide the links that it scores. Choose another layer, such as hgt."
