@@ -17,6 +17,7 @@ nav:
       - Use categories, dates and text: columns.md
       - Load a typed graph: typed-data.md
       - Train the built-in model: training.md
+      - Train on clusters: clusters.md
       - Train on a typed graph: typed-models.md
       - Predict links: links.md
       - Score a model: metrics.md
@@ -29,6 +30,7 @@ nav:
       - Train on many samples: samples.md
       - Compare settings: sweeps.md
       - Write predictions: predict.md
+      - Choose what to label: labelling.md
       - Train on several devices: strategies.md
       - Order the nodes: node-order.md
       - Plan a job: planner.md
