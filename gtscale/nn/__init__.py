@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from gtscale.nn.conv.gat_conv import GATConv as GATConv
     from gtscale.nn.conv.gatv2_conv import GATv2Conv as GATv2Conv
     from gtscale.nn.conv.gcn_conv import GCNConv as GCNConv
+    from gtscale.nn.conv.gin_layer import GINLayer as GINLayer
     from gtscale.nn.conv.hgt_conv import HGTConv as HGTConv
     from gtscale.nn.conv.sage_conv import SAGEConv as SAGEConv
     from gtscale.nn.conv.transformer_conv import TransformerConv as TransformerConv
