@@ -4,6 +4,9 @@ import json
 import re
 import shlex
 
+# The store's path may hold spaces, so only a slash that starts a word shows where the path begins.
+_FRAME_FILE = re.compile(r"""/(?:(?![\s('"=]/).)*/given-\w+/graph/([\w .-]+?)\.parquet""")
+
 
 def plural(number: int, noun: str) -> str:
     """Return a number with its noun, such as "1 node" or "2,708 nodes"."""
@@ -25,7 +28,7 @@ def frame_name(key: str) -> str:
 
 def with_frame_names(text: str) -> str:
     """Return a message in which the files that hold given DataFrames are named as the user knows them."""
-    return re.sub(r"/\S*/given-\w+/graph/([\w .-]+?)\.parquet", lambda found: frame_name(found[1]), text)
+    return _FRAME_FILE.sub(lambda found: frame_name(found[1]), text)
 
 
 def quoted_list(names: list[str], most: int = 8) -> str:

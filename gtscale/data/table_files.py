@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from gtscale.errors import UserError
-from gtscale.registry.readers import TABLE_SUFFIXES
+from gtscale.errors import UserError, explain_os_errors
+from gtscale.registry.readers import PARQUET_SUFFIXES, TABLE_SUFFIXES
 
 
 def table_parts(path: Path, key: str) -> list[Path]:
@@ -15,6 +15,12 @@ def table_parts(path: Path, key: str) -> list[Path]:
             f"{key}: the folder {path} holds no CSV, TSV or Parquet files. Give the table's file or folder."
         )
     return parts
+
+
+def is_parquet(part: Path) -> bool:
+    """Tell whether a table's file is Parquet. The parts that Spark and others write may have no suffix."""
+    with explain_os_errors("read", "Check its permissions.", part), part.open("rb") as file:
+        return file.read(4) == b"PAR1" or part.suffix.lower() in PARQUET_SUFFIXES
 
 
 def other_files(path: Path) -> list[str]:

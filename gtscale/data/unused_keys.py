@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 
 from gtscale.data.datasets.catalog import named_set
 from gtscale.data.store.dataset import Dataset
-from gtscale.data.table_files import table_parts
-from gtscale.registry.readers import PARQUET_SUFFIXES
+from gtscale.data.table_files import is_parquet, table_parts
 
 if TYPE_CHECKING:
     from gtscale.config import DataConfig
@@ -36,7 +35,7 @@ def unused_data_keys(config: DataConfig, dataset: Dataset) -> list[str]:
     for key, table in config.tables.items():
         if dataset.links is not None:
             found |= because("the task is to predict links", key, "label split")
-        if all(part.suffix.lower() in PARQUET_SUFFIXES for part in table_parts(table.path, key)):
+        if all(map(is_parquet, table_parts(table.path, key))):
             found |= because("the table is not text", key, "separator encoding")
         if table.text_model is not None:
             found |= because("the text is embedded", key, "text_width")

@@ -10,6 +10,7 @@ import pyarrow.parquet
 from gtscale.config import DataConfig, NodeTable
 from gtscale.data import Dataset
 from gtscale.data.graph_types import node_table_key
+from gtscale.data.table_files import is_parquet, table_parts
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -51,9 +52,9 @@ def _ids_of_type(dataset: Dataset, node_type: str) -> pa.Array:
 def _has_text_ids(source: DataConfig, node_type: str | None) -> bool:
     """Tell whether the ids come from a Parquet column that is not numeric, even though they may look like numbers."""
     table = source.nodes or source.edges or source.tables.get(node_table_key(node_type))
-    if table is None or table.path.suffix.lower() != ".parquet" or not table.path.is_file():
+    if table is None or not is_parquet(part := table_parts(table.path, "data")[0]):
         return False
-    schema = pyarrow.parquet.read_schema(table.path)
+    schema = pyarrow.parquet.read_schema(part)
     name = table.id if isinstance(table, NodeTable) else getattr(table, "source", None)
     kind = schema.field(name if name in schema.names else 0).type
     kind = kind.value_type if pa.types.is_dictionary(kind) else kind

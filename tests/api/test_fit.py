@@ -329,6 +329,22 @@ def test_a_mistake_raises(arguments, message):
         gtscale.fit(**{"config": QUICK, "data": pyg_graph()} | arguments)
 
 
+def test_a_frame_is_named_also_if_the_stores_path_has_a_space():
+    with pytest.raises(UserError, match=r"""^data\["nodes"\].* no column 'id'"""):
+        gtscale.fit(QUICK, "data.store=my stores/of graphs", data=frames())
+
+
+def test_text_ids_in_parquet_parts_without_a_suffix_stay_text(capsys):
+    given = frames()
+    given["nodes"] = given["nodes"].astype({"user": str})
+    for name, frame in given.items():
+        Path(name).mkdir()
+        frame.to_parquet(f"{name}/part-0")
+    run = gtscale.fit(TABLES, "data.nodes.path=nodes", "data.edges.path=edges", "data.edges.separator=;")
+    assert "data.edges.separator has no effect, because the table is not text" in capsys.readouterr().err
+    assert run.predict().id.tolist() == given["nodes"].user.tolist()
+
+
 def test_a_model_of_the_wrong_width_is_told_the_graphs():
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied") as raised:
         gtscale.fit(QUICK, data=pyg_graph(), model=Net(in_channels=9))

@@ -15,9 +15,9 @@ from gtscale.data.readers.tables.layout import normalize_name
 from gtscale.data.readers.tables.number_format import NUMBER, NumberFormat
 from gtscale.data.readers.tables.parquet_file import ParquetFile
 from gtscale.data.readers.tables.reading import Reading
-from gtscale.data.table_files import table_parts
-from gtscale.errors import UserError, explain_os_errors
-from gtscale.registry.readers import COMPRESSIONS, PARQUET_SUFFIXES
+from gtscale.data.table_files import is_parquet, table_parts
+from gtscale.errors import UserError
+from gtscale.registry.readers import COMPRESSIONS
 
 _PANDAS_INDEX = "__index_level_"  # The column in which pandas saves an index that has no name.
 _PANDAS_CSV_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?")  # What it calls such a column once it has read it back.
@@ -216,8 +216,6 @@ def _named_like_masks(names: Iterable[str]) -> list[str]:
 
 
 def _open(path: Path, spec: TableFile, key: str, expected: list[str], reading: Reading) -> CsvFile | ParquetFile:
-    with explain_os_errors("read", "Check its permissions.", path), path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1" or path.suffix.lower() in PARQUET_SUFFIXES
     if path.suffix.lower() in (".json", ".jsonl"):
         raise UserError(f"{path}: {path.suffix} files are not read. Save the table as CSV or Parquet.")
-    return ParquetFile(path) if is_parquet else CsvFile(path, spec, key, expected, reading)
+    return ParquetFile(path) if is_parquet(path) else CsvFile(path, spec, key, expected, reading)
