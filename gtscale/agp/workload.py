@@ -1,6 +1,5 @@
 """A workload is the job to plan: a config, and the size of its graph."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -11,7 +10,6 @@ from gtscale import data
 from gtscale.agp.cluster.schema import Precision
 from gtscale.config import Config, ParallelConfig
 from gtscale.config.data import LINK_FRACTIONS
-from gtscale.config.schema import MAX_HIDDEN
 from gtscale.data import Dataset, GraphSize
 from gtscale.data.datasets.catalog import named_set
 from gtscale.data.limits import MAX_NODES
@@ -222,9 +220,14 @@ def workload_of(config: Config) -> Workload:
     )
 
 
+def published_size(config: Config) -> GraphSize:
+    """Return the size of the config's named data set, or else one with the usual features and outputs."""
+    return data.known_size(config.data.name or "") or _USUAL_SIZE
+
+
 def size_like(config: Config, nodes: int, edges: int) -> GraphSize:
-    """Return a size with the features and outputs of the config's named data set, or else with the usual ones."""
-    size = data.known_size(config.data.name or "") or _USUAL_SIZE
+    """Return a size with these nodes and edges, and with the features and outputs that the config suggests."""
+    size = published_size(config)
     return replace(size, nodes=nodes, edges=edges, features=size.features + config.data.encodings.width)
 
 
@@ -237,34 +240,3 @@ def sized_workload(config: Config, size: GraphSize) -> Workload:
         limit = f"from 0 to {nodes**2:,} for {nodes:,} nodes"
         raise UserError(f"--edges must be {limit}, not {edges:,}. Are the two swapped?")
     return Workload(config, "the graph", size)
-
-
-def models_to_time(config: Config, widths: Sequence[int], quick: bool, names_graph: bool) -> list[Workload]:
-    """Return the models that a profile times: the config's own, or else the usual layers, widths and precisions."""
-    model, train = config.model, config.train
-    suits_one_graph = model.class_ is not None or LAYERS[model.conv].typed
-    if suits_one_graph and names_graph and data.on_disk(config.data):
-        return [workload_of(config)]
-    is_usual = not (widths or model.model_fields_set)
-    widths = widths or ([64, 256] if is_usual else [model.hidden])
-    if max(widths) > MAX_HIDDEN:
-        raise UserError(f"--hidden {max(widths)} is above the limit of {MAX_HIDDEN:,}. Lower it.")
-    if odd := [width for width in widths if width % model.heads]:
-        raise UserError(f"--hidden {odd[0]} must be a multiple of model.heads ({model.heads}). Change one of them.")
-    precisions = [train.precision] if quick or "precision" in train.model_fields_set else ["fp32", "bf16"]
-    size = data.known_size(config.data.name or "") or _USUAL_SIZE
-
-    def like(conv: str, width: int, precision: str) -> Workload:
-        changed = {"conv": conv, "hidden": width, "layers": 2, "node_embedding": 0} if model.class_ is None else {}
-        sections = {
-            "model": model.model_copy(update=changed),
-            "train": train.model_copy(update={"precision": precision}),
-        }
-        return Workload(config.model_copy(update=sections), "a sample", size)
-
-    found = [like(model.conv, width, precision) for precision in precisions for width in widths]
-    if is_usual and not quick:
-        found += [
-            like(conv, 128, precisions[0]) for conv, layer in LAYERS.items() if conv != model.conv and not layer.typed
-        ]
-    return found

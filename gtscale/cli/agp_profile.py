@@ -36,7 +36,7 @@ def profile(
 ) -> None:
     """Measure the collectives and the kernels. Launch it under torchrun on the ranks that jobs may use."""
     from gtscale.agp.cluster.schema import write_profile
-    from gtscale.agp.workload import models_to_time
+    from gtscale.agp.profiler.timed_models import models_to_time
     from gtscale.data.inputs import input_paths
 
     config = load_model_config(job)

@@ -1,4 +1,4 @@
-"""Checks that the ranks of a job, and the attempts of a run, mean the same training."""
+"""A job's description, by which two ranks or two attempts of a run are found to mean the same training."""
 
 import zlib
 from typing import Any
@@ -8,14 +8,8 @@ from numpy.typing import NDArray
 
 import gtscale
 from gtscale.config import Config
-from gtscale.config.roles import Role, keys_with
 from gtscale.data import Dataset
-from gtscale.errors import UserError
-from gtscale.partition.partition import Partition
-from gtscale.partition.stored import load_partition
 from gtscale.registry.tasks import TASKS
-from gtscale.runtime.job import Job
-from gtscale.train.rank_data import layout_of
 from gtscale.train.tasks.base import task_name
 
 Description = dict[str, Any]
@@ -33,7 +27,7 @@ def describe(config: Config, dataset: Dataset) -> Description:
     """Describe a job by dotted keys. The graph is described by its fingerprint and not its paths, so it may move."""
     return {
         "graph": dataset.fingerprint,
-        "split": _checksum(*(np.packbits(mask) for mask in (dataset.train, dataset.val, dataset.test))),
+        "split": checksum(*(np.packbits(mask) for mask in (dataset.train, dataset.val, dataset.test))),
         "data.task": task_name(config, dataset),
         "version": gtscale.__version__,
     } | _settings(config)
@@ -53,7 +47,8 @@ def _settings(config: Config) -> Description:
     return {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
 
 
-def _checksum(*arrays: NDArray[Any]) -> str:
+def checksum(*arrays: NDArray[Any]) -> str:
+    """Return a short text that stands for the arrays in a description."""
     return "".join(f"{zlib.crc32(np.ascontiguousarray(array).data):08x}" for array in arrays)
 
 
@@ -66,26 +61,6 @@ def differences(one: Description, other: Description) -> dict[str, str]:
         for key in one
         if key in other and one[key] != other[key]
     }
-
-
-def require_agreement(job: Job, own: Description) -> None:
-    """Refuse a job whose ranks differ, as they would hang or train one model on two graphs. Every rank must call it."""
-    per_host = keys_with(Config, Role.HOST_PATH)
-    first, *others = job.all_gather_json({key: value for key, value in own.items() if key not in per_host})
-    for rank, other in enumerate(others, 1):
-        if found := differences(other, first):
-            raise UserError(
-                f"Rank {rank} differs from rank 0: {'; '.join(found.values())}. "
-                "Give every host the same command, config, data files and version of gtscale."
-            )
-
-
-def checked_partition(config: Config, dataset: Dataset, job: Job) -> Partition:
-    """Return the job's partition, once every rank has the same one."""
-    partition = load_partition(dataset, config.parallel, job.world_size, layout_of(config, job.world_size).head_groups)
-    order = () if partition.order is None else (partition.order,)
-    require_agreement(job, {"partition": _checksum(np.array(partition.bounds), *order)})
-    return partition
 
 
 def as_override(value: Any) -> str:

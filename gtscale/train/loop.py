@@ -24,10 +24,10 @@ from gtscale.train.batches import BatchSource, LoadBatch
 from gtscale.train.callbacks import Callback
 from gtscale.train.console import Console
 from gtscale.train.gradient_checks import OutlierDetector, advice_on_diverging, explain_non_finite
+from gtscale.train.kernel_tuning import record_tuning
 from gtscale.train.launch_monitor import LaunchMonitor
 from gtscale.train.race import Race
 from gtscale.train.rebalance import Balancer
-from gtscale.train.resume import record_tuning
 from gtscale.train.timing import StepCosts, mean_costs, timed
 from gtscale.train.trainer import NotFinite, Step, Trainer
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from gtscale.nn.dropout import set_step
 from gtscale.runs.checkpoint import Entrant, State
 from gtscale.runs.records import EpochRecord, RacedLayout, RaceResult
+from gtscale.train.agreement import checked_partition
 from gtscale.train.callbacks import TRACED_EPOCHS, WARM_UP_EPOCHS
-from gtscale.train.consistency import checked_partition
 from gtscale.train.console import Console
 from gtscale.train.model_state import equal_up_to_rounding, held_tensors, output_sums
 from gtscale.train.race_rules import leader, next_entrant, step_seconds

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gtscale.agp.cost.memory import STREAM_BYTES
 from gtscale.config import Config
 from gtscale.data import Dataset
 from gtscale.errors import UserError
@@ -30,7 +31,6 @@ from gtscale.runtime.torchrun import local_world_size
 from gtscale.train.tasks.base import Targets, Task
 
 SPLITS = ("train", "val", "test")
-_STREAM_BYTES = 2**26
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ def _metapath_features(config: Config, task: Task, part: FlatShard, splits: dict
         nodes, columns = part.nodes[part.rows_of(node_type)].cpu().numpy(), columns_of(types)[node_type]
         if not isinstance(dataset.features, np.ndarray):
             return torch.from_numpy(dataset.features[nodes][:, columns].toarray()).to(part.device)
-        chunks = np.array_split(nodes, 1 + len(nodes) * dataset.features[:1].nbytes // _STREAM_BYTES)
+        chunks = np.array_split(nodes, 1 + len(nodes) * dataset.features[:1].nbytes // STREAM_BYTES)
         return torch.cat([copy_rows(dataset.features, chunk, part.device)[:, columns] for chunk in chunks])
 
     means = aggregate_metapaths(
@@ -141,7 +141,7 @@ def _load_features(config: Config, features: Any, nodes: NDArray[np.int64], devi
     else:
         budget = torch.cuda.mem_get_info(device)[0] // 4 if device.type == "cuda" else 0
     row_bytes = features.shape[1] * features.itemsize
-    cached, step = budget // row_bytes, max(1, _STREAM_BYTES // row_bytes)
+    cached, step = budget // row_bytes, max(1, STREAM_BYTES // row_bytes)
     chunks = (nodes[start : start + step] for start in range(cached, len(nodes), step))
     rest = [copy_rows(features, chunk, torch.device("cpu"), pinned=device.type == "cuda") for chunk in chunks]
     return HostFeatures(copy_rows(features, nodes[:cached], device), rest)

@@ -4,8 +4,6 @@ import shlex
 from contextlib import suppress
 from pathlib import Path
 
-import torch
-
 from gtscale.config import Config, ParallelConfig
 from gtscale.config.pinned import pinned_keys
 from gtscale.config.roles import Role, keys_with
@@ -14,8 +12,6 @@ from gtscale.data import Dataset
 from gtscale.data.loading import load_as_trained
 from gtscale.data.locate import locate
 from gtscale.errors import UserError
-from gtscale.kernels.cuda import CudaBackend
-from gtscale.kernels.dispatch import backend_for
 from gtscale.runs.checkpoint import Checkpoint, State, decode_state, undamaged_checkpoints
 from gtscale.runs.folder import NOT_IN_FOLDER_NAME, RunFolder, default_folder
 from gtscale.runs.preprocessing import require_same_text_models
@@ -143,21 +139,3 @@ def in_layout(config: Config, state: State) -> Config:
     """Return `config` with the layout of `state`, but with this launch's paths and timeout."""
     own = config.parallel.model_dump(include=set(keys_with(ParallelConfig, Role.INCIDENTAL, Role.HOST_PATH)))
     return config.model_copy(update={"parallel": ParallelConfig.model_validate(state.layout | own)})
-
-
-def record_tuning(state: State, job: Job) -> None:
-    """Put all ranks' tuned CUDA settings into `state`. Every rank must call it.
-
-    The settings change how sums round, so a run that is to resume bit for bit must keep them.
-    """
-    backend = backend_for(job.device, torch.float32)
-    tuner = backend.tuner if isinstance(backend, CudaBackend) else None
-    records = job.all_gather_json({} if tuner is None else tuner.record())
-    state.cuda_tuning = records if any(records) else []
-
-
-def restore_tuning(state: State, job: Job) -> None:
-    """Give this rank's kernels their earlier settings, unless another number of ranks has given it another shard."""
-    backend = backend_for(job.device, torch.float32)
-    if isinstance(backend, CudaBackend) and backend.tuner is not None:
-        backend.tuner.restore(state.cuda_tuning[job.rank] if len(state.cuda_tuning) == job.world_size else {})

@@ -22,12 +22,14 @@ from gtscale.runtime.allocator import allocator_warnings
 from gtscale.runtime.job import Job
 from gtscale.runtime.memory import PeakMemory
 from gtscale.train import consistency, resume
+from gtscale.train.agreement import checked_partition, require_agreement
 from gtscale.train.batches import BatchSource, WholeGraph
 from gtscale.train.callbacks import Observer, open_callbacks
 from gtscale.train.cluster_batches import ClusterBatches
 from gtscale.train.console import Console
 from gtscale.train.edge_priority import check_priority
 from gtscale.train.initial_weights import check_source, load_initial_weights
+from gtscale.train.kernel_tuning import restore_tuning
 from gtscale.train.loop import TrainingLoop
 from gtscale.train.model_check import check_model
 from gtscale.train.planning import Planned, check_activations, memory_advice, plan_job
@@ -49,7 +51,7 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
     output = config.output or default_folder(config, dataset.name)
     config = config.model_copy(update={"output": output})
     description = consistency.describe(config, dataset)
-    consistency.require_agreement(job, description)
+    require_agreement(job, description)
 
     with ExitStack() as stack:
         console = stack.enter_context(closing(Console(job.is_main)))
@@ -82,7 +84,7 @@ def train(config: Config, job: Job, observer: Observer | None = None) -> dict[st
             planned = _plan_launch(config, dataset, description, start.state, job, console)
             memory.restart()
             with _explaining_out_of_memory(planned.config, start.state, dataset, job), _noting_sizes(config, sizes):
-                partition = consistency.checked_partition(planned.config, dataset, job)
+                partition = checked_partition(planned.config, dataset, job)
                 trainer = Trainer(planned.config, dataset, job, partition)
                 del partition  # The trainer may change to another.
                 if init_from is not None:
@@ -115,7 +117,7 @@ def _plan_launch(
     check_activations(planned, job)
     _print_unused_keys(config, planned.config, dataset, job, console)
     _print_resumption(state, description, console)
-    resume.restore_tuning(state, job)
+    restore_tuning(state, job)
     check_model(planned.config, dataset, job, console)
     return planned
 

@@ -23,7 +23,7 @@ RUNTIME_BYTES = {"cpu": 45e6, "cuda": 20e6}
 KEPT_BUFFERS = {"cpu": 0.07, "cuda": 0}  # The CPU's allocator keeps up to a tenth more than the tensors' peak.
 # The first backward pass transposes the graph, a chunk of edges at a time.
 _SORT_CHUNK, _SORT_BYTES = 2**20, 44
-_STREAM_BYTES = 2**26  # of each of the two buffers that stream features from the host
+STREAM_BYTES = 2**26  # of each of the two buffers in which the trainer streams features from the host
 
 
 def capacity(hardware: Hardware, ranks: int) -> float:
@@ -103,7 +103,7 @@ def _features(replay: Replay) -> Floats:
     if workload.feature_entries is not None:  # A user's class is given a dense copy.
         return labels + 20 * workload.feature_entries * nodes + (0 if workload.built_in else dense)
     if _streams_features(replay) and cache_gb is not None:
-        dense = np.minimum(dense, cache_gb * 1e9 + 2 * _STREAM_BYTES)
+        dense = np.minimum(dense, cache_gb * 1e9 + 2 * STREAM_BYTES)
     return labels + dense
 
 

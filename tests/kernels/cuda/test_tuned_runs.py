@@ -12,7 +12,7 @@ from gtscale.kernels.dispatch import use_backend
 from gtscale.runs.checkpoint import Checkpoint, State, newest_first
 from gtscale.runtime.collectives import Collectives, connect
 from gtscale.runtime.job import Job
-from gtscale.train import planning, resume
+from gtscale.train import kernel_tuning, planning
 from gtscale.train.run import train
 from tests.kernels.cuda.cases import CPU
 from tests.kernels.cuda.scripted import ScriptedBackend, faster_with, never_timed
@@ -83,15 +83,15 @@ def test_predicting_does_not_search(train_run, tmp_path):
 def test_each_rank_gets_its_own_choices_back_unless_the_number_of_ranks_has_changed(monkeypatch):
     monkeypatch.delenv(VARIABLE, raising=False)
     own = threading.local()
-    monkeypatch.setattr(resume, "backend_for", lambda *_: own.backend)
+    monkeypatch.setattr(kernel_tuning, "backend_for", lambda *_: own.backend)
     records = [{"attention": {"in_flight": 2}}, {"attention": {"in_flight": 8}, "spmm": {}}]
 
     def rank_main(group):
         own.backend, job = ScriptedBackend(never_timed, "any"), Job(connect(group, CPU), CPU)
         state = State(job={}, ranks=2, cuda_tuning=records)
-        resume.restore_tuning(state, job)
+        kernel_tuning.restore_tuning(state, job)
         state.cuda_tuning = None
-        resume.record_tuning(state, job)
+        kernel_tuning.record_tuning(state, job)
         return own.backend.tuner.record(), state.cuda_tuning
 
     assert run_ranks(2, rank_main) == [(record, records) for record in records]
