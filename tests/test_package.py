@@ -65,3 +65,10 @@ def test_the_operators_need_only_torch_numpy_and_scipy(tmp_path):
         "print({'pydantic', 'pyarrow', 'pandas', 'typer', 'ogb', 'pymetis', 'torch_geometric'} & set(sys.modules))"
     )
     assert python("-c", script, cwd=tmp_path, path=[ROOT]).stdout.strip() == "set()"
+
+
+@pytest.mark.slow
+def test_a_rank_that_trains_does_not_load_what_writes_predictions(tmp_path):
+    """Every rank of a host would hold them, and the planner's host memory does not count them."""
+    script = "import sys, gtscale.api.training; print({'pandas', 'xlsxwriter', 'sklearn'} & set(sys.modules))"
+    assert python("-c", script, cwd=tmp_path, path=[ROOT]).stdout.strip() == "set()"

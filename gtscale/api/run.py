@@ -16,8 +16,6 @@ from gtscale.api.in_memory import naming_frames, source_overrides, stores_folder
 from gtscale.api.objects import with_objects
 from gtscale.config import Config, load_config
 from gtscale.errors import UserError
-from gtscale.inference.predict import Predictor, Request
-from gtscale.inference.prediction_frame import as_frame
 from gtscale.inference.saved_run import SavedRun, config_for_launch, require_weights
 from gtscale.models.instantiate import ModelSizes, copy_of, instantiate
 from gtscale.pyg.user_model import INSTALL_ADVICE, make_model
@@ -113,6 +111,9 @@ class Run:
             pairs: For a link run, the pairs to score: a table's path, or a DataFrame with `source` and `target`.
             top_k: For a link run, how many best new links to return for each source.
         """
+        from gtscale.inference.predict import Predictor, Request  # A rank that only trains loads no table library.
+        from gtscale.inference.prediction_frame import as_frame
+
         config = self._config_to_predict(*overrides, *source_overrides(data))
         with join_from_script(config) as job, naming_frames(), ExitStack() as stack:
             if data is not None:  # Nothing needs this graph again, so it leaves no store behind.
@@ -130,6 +131,9 @@ class Run:
             budget: How many nodes to name. By default, every node that has no label is listed with its scores.
             overrides: Changes to the run's config, such as "train.device=cpu".
         """
+        from gtscale.inference.predict import Predictor
+        from gtscale.inference.prediction_frame import as_frame
+
         config = self._config_to_predict(*overrides)
         with join_from_script(config) as job, naming_frames():
             predictor = Predictor(config, job, self._path)

@@ -15,8 +15,8 @@ from gtscale.partition.partition import PRUNE_BELOW
 
 # The interpreter and the libraries. The first is torchrun's, with the code that all processes share. A GPU rank's is an
 # allowance for the driver and NCCL too: pytorch/pytorch#113326 reports 0.4 to 2.1 GB for a process that has used CUDA.
-LAUNCHER_BYTES = 270e6
-RANK_BYTES = {"cpu": 200e6, "cuda": 2.5e9}
+LAUNCHER_BYTES = 290e6
+RANK_BYTES = {"cpu": 225e6, "cuda": 2.5e9}
 _PYG_BYTES = 130e6  # A user's class is taken to import it.
 
 # Preparing works on a chunk of edges at a time, and holds the degrees, labels and ids of all nodes.
