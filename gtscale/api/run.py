@@ -111,7 +111,7 @@ class Run:
             pairs: For a link run, the pairs to score: a table's path, or a DataFrame with `source` and `target`.
             top_k: For a link run, how many best new links to return for each source.
         """
-        from gtscale.inference.predict import Predictor, Request  # A rank that only trains loads no table library.
+        from gtscale.inference.predict import Predictor, Request  # They load pandas, which training does not need.
         from gtscale.inference.prediction_frame import as_frame
 
         config = self._config_to_predict(*overrides, *source_overrides(data))

@@ -35,7 +35,8 @@ def unused_data_keys(config: DataConfig, dataset: Dataset) -> list[str]:
     for key, table in config.tables.items():
         if dataset.links is not None:
             found |= because("the task is to predict links", key, "label split")
-        if all(map(is_parquet, table_parts(table.path, key))):
+        describes_text = not set_values(table).keys().isdisjoint({"separator", "encoding"})
+        if describes_text and all(map(is_parquet, table_parts(table.path, key))):
             found |= because("the table is not text", key, "separator encoding")
         if table.text_model is not None:
             found |= because("the text is embedded", key, "text_width")
