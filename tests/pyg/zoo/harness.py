@@ -49,11 +49,11 @@ class Entry:
     def step(self, model, part=None):
         """Return the outputs, gradients and buffers after one training step: on a shard, or else on `edge_index`."""
         model, whole = copy.deepcopy(model), part or gtscale.shard(GRAPH)
-        x, edge_attr = (values.to(self.dtype, copy=True) for values in (X, EDGE_ATTR))
+        x, edge_attr = (values.to(whole.device, self.dtype, copy=True) for values in (X, EDGE_ATTR))
         inputs = nn.ParameterDict({"x": x, "edge_attr": edge_attr})
         gtscale.set_step(model, 3)
         out = self.call(model, inputs.x[whole.nodes], part or EDGE_INDEX, inputs.edge_attr[whole.edges], whole.nodes)
-        whole.mean((out - randn(NODES, *out.shape[1:])[whole.nodes]).square()).backward()
+        whole.mean((out - randn(NODES, *out.shape[1:]).to(whole.device)[whole.nodes]).square()).backward()
         both = nn.ModuleDict({"model": model, "inputs": inputs})
         gtscale.sync_gradients(both, whole)
         gradients = {name: torch.zeros_like(x) if x.grad is None else x.grad for name, x in both.named_parameters()}

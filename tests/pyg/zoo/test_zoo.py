@@ -1,6 +1,9 @@
 """Every model of the zoo computes what PyG computes, on any number of ranks, or is refused by name."""
 
+from dataclasses import replace
+
 import pytest
+import torch
 
 import gtscale
 from gtscale.errors import UserError
@@ -40,6 +43,15 @@ def test_every_strategy_matches_one_rank_with_dropout_on(name):
         strategies = ["gp-2d"]
     for result in entry.on_ranks(model, 4, strategies, partition=UNEVEN, head_groups=2):
         entry.assert_same(result, expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("name", EXACT)
+def test_on_a_gpu_it_matches_pyg_on_the_cpu(name):
+    entry = replace(ZOO[name], dtype=torch.float32)  # The CUDA kernels take no fp64.
+    found = entry.step(convert(entry.build()).to("cuda"), gtscale.shard(GRAPH, device="cuda"))
+    entry.assert_same(found, entry.step(entry.build()))
 
 
 @pytest.mark.parametrize("name", sorted(ZOO.keys() - EXACT))
