@@ -2,15 +2,16 @@
 
 import re
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from tests.conftest import ROOT
 
 
 @pytest.mark.slow
 def test_the_notebook_learns_from_the_graph_and_scores_a_new_month(tmp_path, monkeypatch):
+    import nbformat  # A GPU host collects this file too, and need not have Jupyter.
+    from nbclient import NotebookClient
+
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     notebook = nbformat.read(ROOT / "examples" / "churn.ipynb", as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
