@@ -5,8 +5,8 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
-// With edge features ptxas would spill a few registers to fit one more block. Asking for only one block stops it.
-#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, FEATURE_DIM ? 1 : 0)
+// With edge features or GATv2, ptxas would spill a few registers to fit one more block. Asking for one block stops it.
+#define KERNEL extern "C" __global__ void __launch_bounds__(BLOCK_THREADS, FEATURE_DIM || GATV2 ? 1 : 0)
 
 using i64 = long long;
 

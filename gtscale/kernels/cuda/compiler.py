@@ -72,8 +72,13 @@ def architecture(capability: tuple[int, int]) -> str:
 
 
 def options(variant: Variant, target: str) -> list[str]:
-    # Line numbers cost no speed, and let compute-sanitizer and profilers name the source.
-    return [f"--gpu-architecture={target}", "--std=c++17", "--generate-line-info", *variant.defines]
+    return [
+        f"--gpu-architecture={target}",
+        "--std=c++17",
+        "--device-as-default-execution-space",  # NVRTC 13.0 otherwise takes some generic lambdas for host code.
+        "--generate-line-info",  # It costs no speed, and lets compute-sanitizer and profilers name the source.
+        *variant.defines,
+    ]
 
 
 def compile_variant(variant: Variant, target: str, extra: Sequence[str] = ()) -> Compiled:
