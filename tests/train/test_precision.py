@@ -75,6 +75,8 @@ def test_on_a_gpu_tf32_rounds_the_products_and_trains_alike():
     if not precision.has_tf32(gpu):
         pytest.skip("this GPU has no TF32")
     exact, rounded = (trainer_of(name, gpu, "model.hidden=128") for name in ("fp32", "tf32"))
+    for trainer in (exact, rounded):
+        trainer.model.eval()  # Before the first step, each would draw dropout masks of its own.
     assert 1e-6 < (exact.outputs(exact.data.part) - rounded.outputs(rounded.data.part)).abs().max() < 2e-2
     for epoch in range(1, 6):
         assert rounded.step(epoch).loss.item() == pytest.approx(exact.step(epoch).loss.item(), abs=1e-2)

@@ -72,7 +72,7 @@ def papers_linear_attention(m, x, g, batch):
     """Attention in the style of the SGFormer paper: norms of whole tensors, and the number of nodes as a factor."""
     q, k, v = (y.view(-1, 2, 3) for y in m.qkv(x).chunk(3, 1))
     q, k, count = q / torch.norm(q, p=2), k / torch.norm(k, p=2), q.shape[0]
-    ones = torch.ones([k.shape[0]], dtype=k.dtype)
+    ones = torch.ones([k.shape[0]], dtype=k.dtype, device=k.device)
     above = torch.einsum("nhm,hmd->nhd", q, torch.einsum("lhm,lhd->hmd", k, v)) + count * v
     below = torch.einsum("nhm,hm->nh", q, torch.einsum("lhm,l->hm", k, ones))[..., None] + count
     return (above / below).flatten(1)
@@ -171,7 +171,7 @@ MODELS = {
     "GCN's normalisation by hand": around(own_gcn_norm, lambda: {"conv": pyg.GCNConv(W, W, normalize=False)}),
     "degrees as features": around(degree_features, lambda: {"table": nn.Embedding(8, W)}),
     "an embedding for each node": around(
-        lambda m, x, g, batch: x * m.table(torch.arange(x.size(0))) + m.lin(m.table.weight),
+        lambda m, x, g, batch: x * m.table(torch.arange(x.size(0), device=x.device)) + m.lin(m.table.weight),
         lambda: {"table": nn.Embedding(NODES, W), "lin": nn.Linear(W, W)},
     ),
     "an embedding in place of features": Entry(Featureless),
@@ -184,7 +184,7 @@ MODELS = {
         EdgeStatistics, lambda model, x, graph, edge_attr, ids: model(x, graph, edge_attr)
     ),
     "noise for each node": around(  # PyG draws other noise, so it is compared only between rank counts.
-        lambda m, x, g, batch: x + m.p * torch.randn_like(x) * (torch.rand(x.size(0), 1) < 0.5)
+        lambda m, x, g, batch: x + m.p * torch.randn_like(x) * (torch.rand(x.size(0), 1, device=x.device) < 0.5)
     ),
     "GPSConv with dense attention": Entry(
         lambda p: gps(p, "multihead"), call_gps, refused="GPSConv.*dense attention.*attn_type='performer'"
