@@ -16,10 +16,10 @@ from gtscale.kernels.csr import Csr
 from gtscale.kernels.cuda import disk_cache
 from gtscale.kernels.cuda.compiler import sources
 from gtscale.kernels.cuda.driver import Driver
-from gtscale.kernels.cuda.settings import LIMITS, Hardware, Tuning, Workload
+from gtscale.kernels.cuda.settings import LIMITS, MIN_PASS_BYTES, Hardware, Tuning, Workload
 from gtscale.kernels.cuda.variant import Variant
 
-FORMAT = 1  # A stored choice is the JSON of `Tuning.given`. Raise it when the rules or the search change, too.
+FORMAT = 2  # A stored choice is the JSON of `Tuning.given`. Raise it when the rules or the search change, too.
 MIN_EDGES = 4_000_000  # Below this, a kernel takes little longer than its launch.
 MAX_CHOICES = 64  # A program that makes a new graph for every step must not search for ever.
 MIN_GAIN = 0.03  # the share of the time that a setting must save
@@ -30,7 +30,6 @@ BUDGET_SECONDS = 5.0
 _SETTINGS = ("pass_heads", "in_flight", "pack_rows", "short_degree", "hub_degree")  # The likeliest gains come first.
 _REPEATS = 3
 _HOPELESS = 1.5  # times the best so far, from which one timing is enough
-_MIN_PASS_BYTES = 32  # A pass that gathers less for an edge wastes part of every sector that it reads.
 
 # Queues the kernel with these settings on this graph. Every call overwrites the same outputs.
 Launch = Callable[[Tuning, Csr], None]
@@ -163,7 +162,7 @@ def _alternatives(name: str, work: Workload, tuning: Tuning, hardware: Hardware)
     variant, heads = work.variant_under(tuning, hardware), work.variant.heads
     if name == "pass_heads":
         powers = (1 << n for n in reversed(range(heads.bit_length())))
-        current, values = variant.heads, [heads, *(n for n in powers if n * work.head_bytes >= _MIN_PASS_BYTES)]
+        current, values = variant.heads, [heads, *(n for n in powers if n * work.head_bytes >= MIN_PASS_BYTES)]
     elif name == "pack_rows":  # Which of the two the rule gives depends on where the tensors lie.
         current, values = None, [0, 1] if work.head_bytes else []
     elif name == "in_flight":

@@ -42,9 +42,7 @@ class Driver:
             return int(self._call("cuDeviceGetAttribute", code, handle)[0])
 
         capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-        # The driver does not report partitions. The A100, Hopper and the large Blackwells have two.
-        partitions = 2 if capability == (8, 0) or capability[0] in (9, 10) else 1
-        self.hardware = Hardware(attribute("MULTIPROCESSOR_COUNT"), attribute("L2_CACHE_SIZE"), partitions)
+        self.hardware = Hardware(attribute("MULTIPROCESSOR_COUNT"), attribute("L2_CACHE_SIZE"))
         self.name: str = self._call("cuDeviceGetName", _NAME_BYTES, handle)[0].partition(b"\0")[0].decode()
         self._target = compiler.architecture(capability)
         # What a compiled kernel, and the check that it passed, depend on beside its source.

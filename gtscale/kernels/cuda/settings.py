@@ -17,8 +17,11 @@ LIMITS = {
     "pack_rows": (0, 1),
 }
 
-_SECTOR_BYTES = 32  # The least that a cache moves.
-_L2_SHARE = 0.75  # The rest is left to what streams through.
+# These two are measured on an H100. A pass that gathers half a cache line for an edge takes almost as long as one
+# that gathers a whole line. In graphs with hubs, passes still pay when their rows somewhat outgrow the L2 cache.
+MIN_PASS_BYTES = 128
+_PASS_L2_SHARE = 1.25
+_PACKING_L2_SHARE = 0.375  # Rows that fill less of the L2 cache stay in it however they lie, so no copy can pay.
 _MIN_REUSE = 32  # Edges for each gathered row, below which copying a pass's rows costs more than it saves.
 _MIN_PACKING_REUSE = 8  # The same for a copy that only saves cache lines,
 _MIN_PACKING_GAIN = 0.25  # and the share of the lines that it must save.
@@ -31,12 +34,6 @@ class Hardware(NamedTuple):
 
     multiprocessors: int
     l2_bytes: int
-    l2_partitions: int = 1  # A row that every multiprocessor gathers takes room in each of them.
-
-    @property
-    def gathered_l2_bytes(self) -> int:
-        """The bytes of gathered rows that every multiprocessor finds in its own partition of the L2 cache."""
-        return int(_L2_SHARE * self.l2_bytes) // self.l2_partitions
 
 
 @dataclass(frozen=True)
@@ -109,20 +106,15 @@ class Tuning:
         """Return the most heads whose gathered rows stay in the L2 cache, or all of them if passes would not pay.
 
         An edge gathers `head_bytes` for each head from one of `nodes` rows, and reads `edge_bytes` anew in
-        every pass. The rows should fit one partition of the cache, and failing that the whole of it.
+        every pass.
         """
         if self.pass_heads is not None:
             return min(self.pass_heads, heads)
-        if edges < _MIN_REUSE * nodes:
+        fitting = int(_PASS_L2_SHARE * hardware.l2_bytes) // max(1, nodes * head_bytes)
+        if fitting >= heads or edges < _MIN_REUSE * nodes:
             return heads
-        for partitions in (1, hardware.l2_partitions):
-            fitting = partitions * hardware.gathered_l2_bytes // max(1, nodes * head_bytes)
-            if fitting >= heads:
-                return heads
-            fitting = 1 << fitting.bit_length() >> 1
-            if fitting * head_bytes >= max(_SECTOR_BYTES, 2 * edge_bytes):
-                return fitting
-        return heads
+        fitting = 1 << fitting.bit_length() >> 1  # rounded down to a power of two
+        return fitting if fitting * head_bytes >= max(MIN_PASS_BYTES, 2 * edge_bytes) else heads
 
     def may_pack(self, row_bytes: int, nodes: int, edges: int, hardware: Hardware) -> bool:
         """Return whether to consider copying the gathered rows side by side, which can save cache lines.
@@ -131,7 +123,7 @@ class Tuning:
         """
         if self.pack_rows is not None:
             return bool(self.pack_rows)
-        return nodes * row_bytes > hardware.gathered_l2_bytes and edges >= _MIN_PACKING_REUSE * nodes
+        return nodes * row_bytes > _PACKING_L2_SHARE * hardware.l2_bytes and edges >= _MIN_PACKING_REUSE * nodes
 
     def saves_enough(self, lines_in_place: float, lines_when_packed: int) -> bool:
         """Return whether packing saves enough cache lines to repay the copy."""

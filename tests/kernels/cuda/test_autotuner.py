@@ -25,7 +25,7 @@ def gpu(request, monkeypatch):
 
 def spmm(backend, csr=None, **shape):
     """Check a sum against fp64, and return the settings that gave it."""
-    compare(cases.spmm, backend, CPU, csr, **{"heads": 2} | shape)
+    compare(cases.spmm, backend, CPU, csr, **{"heads": 2, "dim": 32} | shape)
     return backend.used[-1]
 
 
@@ -127,11 +127,11 @@ def test_a_choice_is_kept_by_gpu_source_kernel_and_graph(gpu, monkeypatch):
 
 def test_a_damaged_or_older_entry_is_searched_for_again(gpu, monkeypatch):
     spmm(gpu(faster_with(hub_degree=32)))
-    entry = max(disk_cache.folder().glob("tuning-1-*"), key=lambda path: path.stat().st_mtime_ns)
+    entry = max(disk_cache.folder().glob("tuning-2-*"), key=lambda path: path.stat().st_mtime_ns)
     assert json.loads(disk_cache.read(entry.name)) == {"hub_degree": 32}
     entry.write_bytes(entry.read_bytes().replace(b": 32", b": 33"))
     assert spmm(gpu(faster_with(hub_degree=512))) == Tuning(hub_degree=512)
-    monkeypatch.setattr(autotuner, "FORMAT", 2)
+    monkeypatch.setattr(autotuner, "FORMAT", autotuner.FORMAT + 1)
     assert spmm(gpu(faster_with())) == Tuning()
 
 

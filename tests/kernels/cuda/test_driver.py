@@ -72,7 +72,7 @@ def transcript(tmp_path_factory):
 
 def test_machine_code_for_the_devices_own_architecture_is_loaded_in_its_context(transcript):
     assert "load ELF in context 103" in transcript
-    hardware = r"multiprocessors=108, l2_bytes=41943040, l2_partitions=1\)"
+    hardware = r"multiprocessors=108, l2_bytes=41943040\)"
     assert re.search(rf"{hardware} NVRTC \d+\.\d+, sm_86, driver 13000 'Stand-in 3'", transcript)
 
 

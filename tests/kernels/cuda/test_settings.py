@@ -10,11 +10,14 @@ from tests.kernels.cuda.emulator import H100
 @pytest.mark.parametrize(
     ("nodes", "edges", "head_bytes", "edge_bytes", "heads"),
     [
-        pytest.param(232_965, 114_600_000, 128, 4, 1, id="Reddit: a head fits only the whole cache"),
-        pytest.param(232_965, 114_600_000, 64, 4, 1, id="Reddit in bf16: a head fits a partition"),
-        pytest.param(132_534, 79_100_000, 64, 4, 2, id="proteins in bf16"),
+        # In the first five cases, this was the fastest setting on an H100.
+        pytest.param(232_965, 114_600_000, 128, 4, 2, id="Reddit"),
+        pytest.param(232_965, 114_600_000, 64, 4, 4, id="Reddit in bf16"),
+        pytest.param(132_534, 79_100_000, 64, 4, 4, id="proteins in bf16"),
+        pytest.param(500_000, 50_000_000, 128, 4, 1, id="one head fits"),
+        pytest.param(1_000_000, 100_000_000, 64, 4, 8, id="one head fits, but is only half a cache line"),
         pytest.param(132_534, 79_100_000, 128, 76, 2, id="proteins with edge features"),
-        pytest.param(232_965, 114_600_000, 64, 76, 8, id="edge tensors would be read too often"),
+        pytest.param(500_000, 50_000_000, 64, 76, 8, id="edge tensors would be read too often"),
         pytest.param(2_449_029, 123_700_000, 128, 4, 8, id="products: no head fits"),
         pytest.param(169_343, 1_166_243, 128, 4, 8, id="arxiv: rows are seldom reused"),
         pytest.param(11_758, 1_038_000, 128, 4, 8, id="tolokers: all fit"),
@@ -22,10 +25,6 @@ from tests.kernels.cuda.emulator import H100
 )
 def test_heads_in_a_pass(nodes, edges, head_bytes, edge_bytes, heads):
     assert Tuning().pass_heads_for(8, head_bytes, edge_bytes, nodes, edges, H100) == heads
-
-
-def test_an_undivided_cache_holds_twice_the_heads():
-    assert Tuning().pass_heads_for(8, 64, 4, 232_965, 114_600_000, H100._replace(l2_partitions=1)) == 2
 
 
 def test_smaller_graphs_have_smaller_hubs():

@@ -23,7 +23,7 @@ from gtscale.kernels.cuda.settings import Hardware
 from gtscale.kernels.cuda.variant import BLOCK_THREADS, ENTRIES
 
 HERE = Path(__file__).parent
-H100 = Hardware(multiprocessors=132, l2_bytes=50 * 2**20, l2_partitions=2)
+H100 = Hardware(multiprocessors=132, l2_bytes=50 * 2**20)
 # Set in a process that has libasan preloaded: see test_sanitizer.py.
 SANITIZE = "libasan" in os.environ.get("LD_PRELOAD", "")
 
