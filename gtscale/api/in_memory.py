@@ -12,6 +12,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
+import pyarrow as pa
+
 from gtscale.cache import cache_folder
 from gtscale.config import Config
 from gtscale.config.data import TYPE_NAME
@@ -21,7 +23,6 @@ from gtscale.data.messages import frame_name, with_frame_names
 from gtscale.errors import UserError, as_user_error, explain_os_errors
 
 if TYPE_CHECKING:
-    import pyarrow as pa
     from pandas import Series
 
 _GROUPS = ("node_types", "edge_types", "links")  # Each holds several DataFrames by name.
@@ -111,8 +112,7 @@ def naming_frames() -> Iterator[None]:
 
 
 def _write(data: Any, folder: Path) -> None:
-    import pyarrow as pa
-    import pyarrow.parquet
+    import pyarrow.parquet  # A job whose graph is in files needs neither of these.
     from pandas import DataFrame
 
     if not isinstance(data, Mapping):
@@ -133,10 +133,8 @@ def _write(data: Any, folder: Path) -> None:
             pyarrow.parquet.write_table(table, folder / f"{name}.parquet")
 
 
-def _as_array(column: "Series") -> "pa.Array":
+def _as_array(column: "Series") -> pa.Array:
     """Return a column for Arrow. One with values of several types becomes text, as it would in a CSV file."""
-    import pyarrow as pa
-
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):

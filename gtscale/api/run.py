@@ -111,7 +111,8 @@ class Run:
             pairs: For a link run, the pairs to score: a table's path, or a DataFrame with `source` and `target`.
             top_k: For a link run, how many best new links to return for each source.
         """
-        from gtscale.inference.predict import Predictor, Request  # They load pandas, which training does not need.
+        # The table readers and writers load pandas and XlsxWriter, which a rank that only trains does not need.
+        from gtscale.inference.predict import Predictor, Request
         from gtscale.inference.prediction_frame import as_frame
 
         config = self._config_to_predict(*overrides, *source_overrides(data))

@@ -1,4 +1,7 @@
-"""A job's description, by which two ranks or two attempts of a run are found to mean the same training."""
+"""Checks that the ranks of a job, and a resumed run and its checkpoint, have the same data and settings.
+
+Each side writes a description of its job as a dict, and the two descriptions are compared key by key.
+"""
 
 import zlib
 from typing import Any
@@ -48,7 +51,7 @@ def _settings(config: Config) -> Description:
 
 
 def checksum(*arrays: NDArray[Any]) -> str:
-    """Return a short text that stands for the arrays in a description."""
+    """Return the CRC-32 of each array in hexadecimal, so that a description need not hold the arrays."""
     return "".join(f"{zlib.crc32(np.ascontiguousarray(array).data):08x}" for array in arrays)
 
 
