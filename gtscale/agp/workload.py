@@ -132,6 +132,12 @@ class Workload:
         return bool(self.config.model.attention_dropout or self.hidden_edge_share)
 
     @property
+    def repeats_its_launches(self) -> bool:
+        """Whether every step launches the same kernels and runs no code of the user's, as a CUDA graph requires."""
+        train, runs_own_code = self.config.train, not self.built_in or self.config.objects.loss is not None
+        return not (runs_own_code or self.is_link or train.cluster_epochs or train.prioritises_edges)
+
+    @property
     def hidden_edge_share(self) -> float:
         """About what share of the edges a step passes no messages over. A link job hides the links that it scores."""
         return max(self.config.train.edge_dropout, self.config.train.link_share if self.is_link else 0)
@@ -226,7 +232,7 @@ def published_size(config: Config) -> GraphSize:
 
 
 def size_like(config: Config, nodes: int, edges: int) -> GraphSize:
-    """Return a size with these nodes and edges, and with the features and outputs that the config suggests."""
+    """Return a size with these nodes and edges, whose features and outputs are those of `published_size`."""
     size = published_size(config)
     return replace(size, nodes=nodes, edges=edges, features=size.features + config.data.encodings.width)
 

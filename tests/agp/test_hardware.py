@@ -343,3 +343,9 @@ def test_a_refused_append_changes_nothing(imported, flags, log, message):
     status, errors = imported("--append", *flags, **log)
     assert status == 2 and message in errors
     assert (OUT.read_bytes(), sorted(Path().glob("*json*"))) == (before, [OUT])
+
+
+def test_the_h100_preset_holds_timings_of_that_card_in_every_precision():
+    preset = PRESETS["h100-nvlink"]
+    assert preset.compute_sources == [f"compute: measured by `agp profile` on {preset.hardware.name}"]
+    assert {sample.precision for sample in preset.compute.operators if sample.flops} == {"fp32", "tf32", "bf16"}

@@ -28,12 +28,13 @@ from tests.released.write_fixtures import EPOCHS, FIXTURES, UNFINISHED, losses
 # Its rows of K and V take 100 MB, which is three times the cache that the planner assumes.
 LARGE = ["data.name=synthetic", "data.synthetic.nodes=100000", "data.synthetic.degree=8", "data.synthetic.features=1"]
 COMMUNITIES = [*LARGE, "data.synthetic.community_size=1000"]
-H100, LONG = "parallel.cluster=h100-nvlink", "train.epochs=2000"
+A100, H100 = "parallel.cluster=a100-nvlink", "parallel.cluster=h100-nvlink"  # from a data sheet, and from timings
+LONG = "train.epochs=2000"
 GCN = "model.class=torch_geometric.nn:GCN model.args.hidden_channels=128 model.args.num_layers=3"
 ORDERED = "parallel.partition=clusters"
 
 SMALL = ["data.name=synthetic", "data.synthetic.nodes=6000", "data.synthetic.degree=6", "data.synthetic.features=4"]
-SMALL += ["data.synthetic.community_size=500", "data.synthetic.edge_features=2", "train.eval_every=1", H100]
+SMALL += ["data.synthetic.community_size=500", "data.synthetic.edge_features=2", "train.eval_every=1", A100]
 SMALL += ["model.hidden=8", "model.heads=2", "model.layers=2", "model.attention_dropout=0.2", "train.edge_dropout=0.2"]
 
 
@@ -60,17 +61,17 @@ def planned(*job):
 
 def test_a_run_finds_clusters_only_if_it_is_long_enough_to_repay_them():
     dataset = dataset_of(COMMUNITIES)
-    short = planned(*COMMUNITIES, H100, "train.epochs=20")
+    short = planned(*COMMUNITIES, A100, "train.epochs=20")
     assert short.config.parallel.partition == "balanced" and not has_clusters(dataset)
     assert f"{ORDERED} may save" in short.notes[1]
 
-    long = planned(*COMMUNITIES, H100, LONG)
+    long = planned(*COMMUNITIES, A100, LONG)
     assert long.config.parallel.partition == "clusters" and has_clusters(dataset)
     assert "partition=clusters" in long.notes[0] and "ordered by clusters" in long.notes[1]
     assert long.predicted["sparse_seconds"] < 0.85 * short.predicted["sparse_seconds"]
     # Now that the store has them, only the copy of the graph must be repaid.
-    assert planned(*COMMUNITIES, H100, "train.epochs=100").config.parallel.partition == "clusters"
-    assert planned(*COMMUNITIES, H100, "train.epochs=1").config.parallel.partition == "balanced"
+    assert planned(*COMMUNITIES, A100, "train.epochs=100").config.parallel.partition == "clusters"
+    assert planned(*COMMUNITIES, A100, "train.epochs=1").config.parallel.partition == "balanced"
 
 
 def test_a_run_of_the_default_length_takes_clusters_on_the_benchmarks_graph(monkeypatch):
@@ -84,7 +85,7 @@ def test_a_run_of_the_default_length_takes_clusters_on_the_benchmarks_graph(monk
 
 def test_clusters_that_do_not_help_are_not_taken():
     dataset = dataset_of(LARGE)
-    found = planned(*LARGE, H100, LONG)
+    found = planned(*LARGE, A100, LONG)
     assert has_clusters(dataset)
     assert (found.config.parallel.partition, len(found.notes)) == ("balanced", 1)
 
@@ -92,15 +93,17 @@ def test_clusters_that_do_not_help_are_not_taken():
 @pytest.mark.parametrize("setting", ["parallel.partition=balanced", "parallel.strategy=single", GCN, "model.hidden=32"])
 def test_the_users_choice_or_class_and_a_graph_that_fits_the_cache_keep_the_ids_order(setting):
     dataset = dataset_of(COMMUNITIES)
-    job = [*COMMUNITIES, H100, "train.epochs=100000", *setting.split()]
+    job = [*COMMUNITIES, A100, "train.epochs=100000", *setting.split()]
     assert planned(*job).config.parallel.partition == "balanced" and not has_clusters(dataset)
     load_clusters(dataset)
     assert planned(*job).config.parallel.partition == "balanced"
 
 
-def test_agp_plan_offers_clusters_on_every_rank_count_and_calibrates_on_such_a_run(agp, tmp_path):
+def test_agp_plan_offers_clusters_on_every_rank_count_and_calibrates_on_such_a_run(agp, tmp_path, monkeypatch):
+    monkeypatch.setattr("gtscale.agp.cost.dense.LAUNCH_SECONDS", 1e-6)  # Else several GPUs would wait for their hosts.
+
     def plan(*words):
-        status, out, errors = agp("plan", *COMMUNITIES, H100, LONG, "--json", *words)
+        status, out, errors = agp("plan", *COMMUNITIES, A100, LONG, "--json", *words)
         assert status == 0, errors
         return json.loads(out)
 

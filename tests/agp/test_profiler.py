@@ -7,6 +7,8 @@ import pytest
 
 from gtscale.agp.cluster.schema import COLLECTIVES, Crowding, read_profile
 from gtscale.agp.profiler.merging import merged_samples
+from gtscale.agp.profiler.timed_models import models_to_time, with_tf32
+from gtscale.config import load_config
 from tests.agp.conftest import SMALL
 from tests.ranks import launch, launch_forked
 
@@ -57,3 +59,11 @@ def test_one_stalled_pass_does_not_spoil_a_sample():
 def test_a_bad_destination_is_refused_before_anything_is_timed(agp, tmp_path):
     status, _, errors = agp("profile", "--out", tmp_path)
     assert (status, "Cannot write" in errors) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "precisions"), [([], ["fp32", "bf16", "tf32"]), (["train.precision=bf16"], ["bf16"])]
+)
+def test_a_gpu_also_times_tf32_unless_a_precision_is_named(overrides, precisions):
+    workloads = models_to_time(load_config(None, ["data.name=synthetic", *overrides]), [32], False, False)
+    assert [workload.config.train.precision for workload in with_tf32(workloads)] == precisions

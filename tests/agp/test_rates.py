@@ -32,8 +32,8 @@ def kernel(nodes, per_edge, **changes):
     return KernelSample(shape=SHAPE._replace(**changes), nodes=nodes, per_edge=per_edge, per_row=1e-12)
 
 
-def per_edge(samples, nodes, reuse=UNIFORM, lanes=16, **changes):
-    rates = SparseRates(Compute(kernels=samples, operators=OPERATORS, lanes=lanes))
+def per_edge(samples, nodes, reuse=UNIFORM, lanes=16, on_gpu=False, **changes):
+    rates = SparseRates(Compute(kernels=samples, operators=OPERATORS, lanes=lanes), on_gpu)
     count = np.array([float(nodes)])
     seconds, provenance = rates.seconds(SHAPE._replace(**changes), count, count, np.array([1e9]), reuse)
     return seconds[0] / 1e9, provenance
@@ -45,6 +45,13 @@ def test_a_random_graph_takes_what_the_samples_took_and_a_local_one_less():
         assert per_edge(sweep, sample.nodes) == (pytest.approx(sample.per_edge), BETWEEN)
     assert per_edge(sweep, 262144, 1.0 * (DISTANCES < 1000))[0] == pytest.approx(1)
     assert per_edge(sweep, 300000)[1] == per_edge(sweep, 1024, precision="bf16")[1] == ESTIMATED
+
+
+@pytest.mark.parametrize(("missing", "on_cpu", "on_gpu"), [(0.2, 1.6, 1), (0.5, 2.5, 2), (1, 4, 4)])
+def test_on_a_gpu_the_reads_that_hit_the_cache_overlap_with_those_that_miss(missing, on_cpu, on_gpu):
+    sweep, reuse = [kernel(1024, 1), kernel(2**15, 1), kernel(2**25, 4)], np.full(len(DISTANCES), missing)
+    assert per_edge(sweep, 2**30, reuse)[0] == pytest.approx(on_cpu, rel=1e-3)
+    assert per_edge(sweep, 2**30, reuse, on_gpu=True)[0] == pytest.approx(on_gpu, rel=1e-3)
 
 
 @pytest.mark.parametrize(

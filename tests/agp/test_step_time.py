@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from gtscale.agp.cluster.presets import PRESETS
 from gtscale.agp.cluster.schema import Crowding, StrategyTime
+from gtscale.agp.cost.replay import Replay
 from gtscale.agp.cost.shard_sizes import random_shards
 from gtscale.agp.cost.step_time import step_time
 from gtscale.agp.cost.work import Rates
@@ -112,3 +114,38 @@ def test_a_whole_step_of_the_profile_is_predicted_as_it_was_timed_without_the_dr
     ]
     cluster = bare.model_copy(update={"exchanges": list(whole_steps.exchange_overheads(timed, bare))})
     assert Planner(whole_steps.TIMED_JOB, cluster).predict(plan_of(2, "gp-a2a")).seconds == pytest.approx(1)
+
+
+def on_h100s(ranks, *overrides, edges=40_000, call_seconds=1e-3):
+    """Predict a job on H100s whose host takes `call_seconds` to launch each call."""
+    preset = PRESETS["h100-nvlink"]
+    cluster = preset.model_copy(update={"compute": preset.compute.model_copy(update={"call_seconds": call_seconds})})
+    config = load_config(None, ["data.name=synthetic", *overrides])
+    workload = sized_workload(config, GraphSize(edges // 40, edges, 32, 0, 8))
+    plan = Plan(ranks, config.parallel).changed(strategy="gp-ag" if ranks > 1 else "single")
+    calls = Replay(workload, plan, random_shards(workload, plan), "cuda").trace.calls()
+    return Planner(workload, cluster).predict(plan).seconds, calls * call_seconds
+
+
+def test_a_small_step_on_several_gpus_takes_as_long_as_its_launches():
+    seconds, launching = on_h100s(2)
+    assert launching < seconds < 1.01 * launching
+
+
+def test_a_host_launches_ahead_while_its_gpu_works():
+    (seconds, launching), (without_launches, _) = (on_h100s(2, edges=10**9, call_seconds=each) for each in (1e-3, 1e-9))
+    assert seconds > 3 * launching and seconds - without_launches < 0.1 * launching
+
+
+@pytest.mark.parametrize(
+    ("override", "is_replayed"),
+    [
+        ("model.conv=gcn", True),
+        ("data.task=link", False),
+        ("parallel.features=host", False),
+        ("train.edge_dropout=0.1 train.edge_priority=true", False),
+    ],
+)
+def test_one_gpu_does_not_wait_for_launches_if_its_step_can_be_a_cuda_graph(override, is_replayed):
+    seconds, launching = on_h100s(1, *override.split())
+    assert seconds < 0.02 * launching if is_replayed else seconds > launching

@@ -2,7 +2,8 @@
 
 The collectives within a host are a few of NVIDIA's timings from github.com/ai-dynamo/aiconfigurator, and those
 across hosts from an nccl-tests log of github.com/xxrjun/nccl-tests-cluster; both are under Apache-2.0.
-Compute is estimated from NVIDIA's data sheets (fp32 without tensor cores; bf16 without sparsity).
+Compute is that of the card's profile in `measured/`, which `agp profile --out FILE` writes. Without one, it is
+estimated from NVIDIA's data sheet (fp32 without tensor cores; bf16 without sparsity).
 docs/hardware.md gives the source of each figure.
 """
 
@@ -105,10 +106,15 @@ def _curves(sizes: list[int], table: Table, hosts: int = 1) -> list[Curve]:
     ]
 
 
-def _preset(name: str, memory_mib: int, ratings: Ratings, curves: list[Curve], *sources: str) -> Cluster:
+def _preset(
+    name: str, memory_mib: int, ratings: Ratings, curves: list[Curve], *sources: str, profile: str | None = None
+) -> Cluster:
     hardware = Hardware(device="cuda", name=name, memory_bytes=memory_mib * 2**20, ranks_per_host=8, ranks=8)
-    credits = [*sources, f"compute: estimated from the data sheet of the {name}"]
-    return Cluster(hardware=hardware, sources=credits, curves=curves, compute=Compute(ratings=ratings))
+    compute, credit = Compute(ratings=ratings), f"compute: estimated from the data sheet of the {name}"
+    if profile is not None:
+        measured = read_profile(Path(__file__).parent / "measured" / profile)
+        compute, (credit,) = measured.compute.model_copy(update={"ratings": ratings}), measured.compute_sources
+    return Cluster(hardware=hardware, sources=[*sources, credit], curves=curves, compute=compute)
 
 
 PRESETS = {
@@ -126,6 +132,7 @@ PRESETS = {
         _curves(_ONE_HOST_BYTES, _H100) + _curves(_TEN_HOSTS_BYTES, _H100_TEN_HOSTS, hosts=10),
         "collectives in a host: NVIDIA's timings of NCCL 2.29.2 (ai-dynamo/aiconfigurator)",
         "collectives across hosts: one cluster of 10 hosts, 50 GB/s a GPU (xxrjun/nccl-tests-cluster)",
+        profile="h100.json",
     ),
     "h200-nvlink": _preset(
         "NVIDIA H200",

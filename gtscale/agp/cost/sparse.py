@@ -7,6 +7,9 @@ head, and a last vector that is partly filled takes a slower path.
 Beyond the cache, an edge's time depends on how long ago its rows were last read. In a uniform random graph whose rows
 fill S bytes, those distances are uniform from 0 to S. So if such a graph takes t(S) an edge, a read at distance d takes
 the slope of S t(S) at d, and any graph's time follows from its distances.
+
+A GPU goes on with the reads that hit its cache while others wait for memory. So its edges take no longer than the
+slower of two streams: all of them at the cache's speed, and those that miss at the memory's.
 """
 
 from collections.abc import Callable, Sequence
@@ -62,7 +65,9 @@ class _Rates:
     largest: float  # the largest working set that was sampled, in bytes
     provenance: Provenance
 
-    def seconds(self, rows: Floats, columns: Floats, edges: Floats, reuse: Floats, node_bytes: int) -> Floats:
+    def seconds(
+        self, rows: Floats, columns: Floats, edges: Floats, reuse: Floats, node_bytes: int, on_gpu: bool
+    ) -> Floats:
         """Return the time of a pass that gathers the columns of each row, from tensors with `node_bytes` a node."""
 
         def among(nodes: Floats, table: Floats) -> Floats:
@@ -72,14 +77,19 @@ class _Rates:
         bounds = np.minimum(np.append(0, DISTANCES), count)
         farther = np.minimum.accumulate(np.append(1, reuse) * (1 - bounds / count), axis=1)
         slopes = np.diff(bounds * among(bounds, self.per_edge)) / np.maximum(np.diff(bounds), 1e-9)
-        return edges * (-np.diff(farther) * slopes).sum(-1) + rows * among(rows, self.per_row)
+        per_edge = (-np.diff(farther) * slopes).sum(-1)
+        if on_gpu:
+            cached_rows = CACHE_BYTES / max(node_bytes, 1)
+            misses = np.interp(cached_rows, DISTANCES, reuse) * np.maximum(1 - cached_rows / count[:, 0], 0)
+            per_edge = np.minimum(per_edge, np.maximum(self.per_edge[0], misses * self.per_edge[-1]))
+        return edges * per_edge + rows * among(rows, self.per_row)
 
 
 class SparseRates:
     """The times of a profile's kernels, from its samples or else from its data sheet."""
 
-    def __init__(self, compute: Compute) -> None:
-        self._compute, self._sweeps = compute, sweeps_of(compute.kernels)
+    def __init__(self, compute: Compute, on_gpu: bool = False) -> None:
+        self._compute, self._sweeps, self._on_gpu = compute, sweeps_of(compute.kernels), on_gpu
         self._rates = cache(self._measured if self._sweeps else self._rated)
 
     def seconds(
@@ -91,7 +101,7 @@ class SparseRates:
         node_bytes = row_bytes(shape)  # A pass over some heads still reads cache lines and pages of all.
         for rates in (self._rates(shape._replace(heads=heads)) for heads in groups):
             ways = [(rows, columns), (columns, rows)][: _TRAFFIC[shape.kernel][0]]
-            seconds += sum(rates.seconds(*way, edges, reuse, node_bytes) for way in ways) / len(ways)
+            seconds += sum(rates.seconds(*way, edges, reuse, node_bytes, self._on_gpu) for way in ways) / len(ways)
             is_beyond = columns.max() * node_bytes > rates.largest
             provenance = max(provenance, Provenance.ESTIMATED if is_beyond else rates.provenance)
         return Quantity(seconds, provenance)

@@ -1,6 +1,6 @@
 """This model finds a step's time by following every rank's clock through the calls and transfers of a trace."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
@@ -12,11 +12,11 @@ from gtscale.agp.cost.edge_sample import Floats
 from gtscale.agp.cost.links import LinkCosts
 from gtscale.agp.cost.replay import Replay
 from gtscale.agp.cost.shard_sizes import ShardSizes
-from gtscale.agp.cost.work import Rates, Scale, Work, provenance_of, total_seconds
+from gtscale.agp.cost.work import DENSE, TOTAL, Rates, Scale, Work, provenance_of, total_seconds
 from gtscale.agp.plan import Plan, StepTime
 from gtscale.agp.provenance import Provenance, Quantity
 from gtscale.agp.trace.lookup import count_parameters
-from gtscale.agp.trace.schema import DenseCall, Segment, SparseCall, Start, Wait
+from gtscale.agp.trace.schema import DenseCall, Segment, SparseCall, Start, Wait, count_calls
 from gtscale.agp.workload import Workload
 
 _UNSCALED = Scale()
@@ -35,6 +35,13 @@ class _Message(NamedTuple):
     bytes_sent: float | None  # by all ranks; None unless it moves node features or their gradients
 
 
+class _Calls(NamedTuple):
+    """A run of calls between two transfers."""
+
+    price: Floats
+    launching: float = 0.0  # the seconds that a GPU's host takes to queue them
+
+
 class _UnderWay(NamedTuple):
     transfer: Transfer
     started: Floats  # each rank's seconds of work until then
@@ -47,8 +54,11 @@ class _Step:
     def __init__(self, replay: Replay, rates: Rates, scale: Scale) -> None:
         self.replay, self.plan, self.shards = replay, replay.plan, replay.shards
         ranks, self.cluster = replay.plan.ranks, rates.cluster
-        self.network, self.work = Network(rates.cluster), Work(replay, rates, scale * rates.crowding(ranks))
+        self.network = Network(rates.cluster)
+        self.work = Work(replay, rates, (scale.sparse, scale.dense) * rates.crowding(ranks))
+        self.launch_seconds = scale.launching * rates.dense.call_seconds if _launches_each_call(replay) else 0.0
         self.clock, self.link_free = np.zeros((2, ranks))
+        self.host_clock = 0.0  # A GPU's host runs ahead of it, and waits only at the end of the step.
         self.done = np.zeros((2, 2, ranks))  # the sum of the prices of all work so far
         self.under_way: list[_UnderWay] = []
         self.messages: dict[Start, _Message] = {}
@@ -72,7 +82,7 @@ class _Step:
             gradients = str(4 * count_parameters(self.replay.workload))
             self.start(self.message(Start("all_reduce", gradients, gradients)))
             self.wait(-1)
-        self.compute(self.work.outside_the_trace())
+        self.compute(_Calls(self.work.outside_the_trace()))
 
         busiest = np.argmax(total_seconds(self.done))
         (on_edges, on_nodes), (rough_on_edges, rough_on_nodes) = self.done[..., busiest].tolist()
@@ -88,21 +98,24 @@ class _Step:
 
     def score_links(self, links: LinkCosts) -> None:
         """Fetch the ends of the step's links, decode them, and return their gradients."""
-        self.compute(self.work.of(links.calls()))
+        self.compute(self.calls(links.calls()))
         if (ranks := self.plan.ranks) > 1:
             transfer = self.network.collective("all_to_all", ranks, links.fetched_bytes)
             for _ in range(2):
                 self.start(_Message(transfer, ranks, (ranks - 1) * links.fetched_bytes))
                 self.wait(-1)
 
-    def priced(self, segment: Segment) -> Iterator[Floats | _Message | Wait]:
+    def priced(self, segment: Segment) -> Iterator[_Calls | _Message | Wait]:
         """Yield the segment's transfers and waits, and the price of each run of calls between them."""
         for is_call, run in groupby(segment.events, lambda event: isinstance(event, DenseCall | SparseCall)):
             events: list = list(run)
             if is_call:
-                yield self.work.of(events)
+                yield self.calls(events)
             else:
                 yield from (self.message(event) if isinstance(event, Start) else event for event in events)
+
+    def calls(self, calls: Sequence[DenseCall | SparseCall]) -> _Calls:
+        return _Calls(self.work.of(calls), count_calls(calls) * self.launch_seconds)
 
     def message(self, start: Start) -> _Message:
         if start not in self.messages:
@@ -128,9 +141,14 @@ class _Step:
         transfer = network.collective(kind, plan.ranks, plan.ranks * shards.source_rows.max() * row_bytes)
         return _Message(transfer, plan.ranks, (plan.ranks - 1) * shards.source_rows.sum() * row_bytes)
 
-    def compute(self, price: Floats) -> None:
-        self.done += price
-        self.clock += total_seconds(price)
+    def compute(self, calls: _Calls) -> None:
+        """Run the calls. The time in which a GPU waits for its host to launch them counts as dense work."""
+        self.host_clock += calls.launching
+        self.done += calls.price
+        self.clock += total_seconds(calls.price)
+        idle = np.maximum(self.host_clock - self.clock, 0)
+        self.done[TOTAL, DENSE] += idle
+        self.clock += idle
 
     def start(self, message: _Message) -> None:
         """Begin a transfer. One that is still under way goes first."""
@@ -149,6 +167,12 @@ class _Step:
         transfer, started, arrival = self.under_way.pop(place)
         beside = np.minimum(total_seconds(self.done) - started, transfer.seconds)
         self.clock = np.maximum(self.clock, arrival) + (1 - transfer.overlap) * beside
+
+
+def _launches_each_call(replay: Replay) -> bool:
+    """Tell whether a GPU gets the step call by call. Where that would slow one rank, it replays a CUDA graph."""
+    is_alone = replay.plan.ranks == 1 and replay.plan.parallel.features == "device"
+    return replay.device == "cuda" and not (is_alone and replay.workload.repeats_its_launches)
 
 
 def _overhead(cluster: Cluster, plan: Plan) -> float:

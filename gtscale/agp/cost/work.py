@@ -17,6 +17,7 @@ from gtscale.agp.trace.schema import DenseCall, Size, Sizes, SparseCall, count_c
 
 HOST_TO_DEVICE = 2e10  # bytes a second from pinned memory over PCIe 4
 _UPDATE_BYTES = 48  # that the gradient's norm, its clipping and AdamW move for each weight
+_LEAST_GPU_CALL_SECONDS = 5e-6  # that an H100 spends on a call's kernels, however few bytes they move
 _ROUGH_SHARE = 0.2  # A time counts as estimated once more than this share of it is.
 
 # A price is a `[2, 2, ranks]` array of seconds. These name the places along its first two axes.
@@ -29,7 +30,8 @@ class Rates:
 
     def __init__(self, cluster: Cluster) -> None:
         compute = current_compute(cluster.compute)
-        self.cluster, self.sparse, self.dense = cluster, SparseRates(compute), DenseRates(compute)
+        self.cluster, self.dense = cluster, DenseRates(compute)
+        self.sparse = SparseRates(compute, on_gpu=cluster.hardware.device == "cuda")
 
     def crowding(self, ranks: int) -> Floats:
         """Return how much slower sparse and dense work are among `ranks` ranks than when the samples were taken."""
@@ -41,10 +43,11 @@ class Rates:
 
 
 class Scale(NamedTuple):
-    """The factors by which a measurement of the job corrects its sparse and its dense work."""
+    """The factors by which a measurement of the job corrects its sparse work, its dense work and a GPU's launches."""
 
     sparse: float = 1.0
     dense: float = 1.0
+    launching: float = 1.0
 
 
 class Work:
@@ -58,17 +61,14 @@ class Work:
         self._prices: dict[DenseCall | SparseCall, Floats] = {}
 
     def of(self, calls: Sequence[DenseCall | SparseCall]) -> Floats:
-        """Price a run of calls. A CPU pays for making each of them, and a GPU only if it runs out of work."""
+        """Price a run of calls. A CPU also pays for making them, which a GPU leaves to its host."""
         price = self._zero_price()
         for call in calls:
             if call not in self._prices:
                 self._prices[call] = self._dense(call) if isinstance(call, DenseCall) else self._sparse(call)
             price += self._prices[call]
-        calling = count_calls(calls) * self._rates.dense.call_seconds
         if self._replay.device == "cpu":
-            price[TOTAL, DENSE] += calling
-        else:
-            price[TOTAL, DENSE] += np.maximum(calling - total_seconds(price), 0)
+            price[TOTAL, DENSE] += count_calls(calls) * self._rates.dense.call_seconds
         return price * self._scale
 
     def whole_step(self) -> Floats:
@@ -98,6 +98,8 @@ class Work:
             if precision == "fp32" and self._replay.workload.products_on(self._replay.device) == "tf32":
                 precision = "tf32"
         seconds, provenance = self._rates.dense.seconds(call.operator, precision, self._for_ranks(call.bytes), flops)
+        if self._replay.device == "cuda":
+            seconds = np.maximum(seconds, _LEAST_GPU_CALL_SECONDS)
         return self._priced(DENSE, call.calls * seconds, provenance)
 
     def _sparse(self, call: SparseCall) -> Floats:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gtscale.agp.cluster.schema import KernelSample, KernelShape
 from gtscale.agp.cost.sparse import UNROLLED_DIM, row_bytes
-from gtscale.agp.profiler.timer import SHORTEST, Timer
+from gtscale.agp.profiler.timer import SHORTEST, Timer, head_start
 from gtscale.kernels.backend import AttentionGradients, AttentionInputs, AttentionOutputs, DropoutSpec
 from gtscale.kernels.csr import Csr
 from gtscale.kernels.dispatch import backend_for
@@ -96,7 +96,7 @@ class KernelBenchmark:
     def _seconds(self, run: Callable[[], None]) -> float:
         if self._timer.device.type == "cuda":  # Its first call on a graph schedules the rows, and may compile.
             run()
-            self._timer.head_start(_LAUNCHING_SECONDS)
+            head_start(self._timer.device, _LAUNCHING_SECONDS)
         return self._timer.clock(run)[0]
 
     def kernel(self, shape: KernelShape, most_nodes: int, most_edges: int) -> Callable[[Csr], None]:

@@ -14,7 +14,7 @@ from gtscale.agp.cluster.schema import OperatorSample
 from gtscale.agp.cost.shard_sizes import random_shards
 from gtscale.agp.plan import Plan
 from gtscale.agp.profiler.shard_sample import sample_shard
-from gtscale.agp.profiler.timer import SHORTEST, Timer
+from gtscale.agp.profiler.timer import SHORTEST, Timer, head_start
 from gtscale.agp.trace.lone_rank import AbsentPeers, LoneRank, model_of
 from gtscale.agp.trace.lookup import variant_of
 from gtscale.agp.trace.recorder import Recorder
@@ -24,7 +24,6 @@ from gtscale.kernels.precision import products_in
 
 _LEAST_BYTES = 2**18  # A smaller call shows mostly what any call takes.
 _DEGREE = 2
-_LAUNCHING_SECONDS = 0.15  # in which the host can queue a recorded step
 
 
 def time_model(timer: Timer, workload: Workload, plan: Plan, nodes: int) -> list[OperatorSample]:
@@ -65,7 +64,7 @@ def _time(timer: Timer, step: Callable[[], None], precision: str) -> list[Operat
     with torch.random.fork_rng(devices=[timer.device] if timer.device.type == "cuda" else []):
         step()
         timer.barrier()
-        timer.head_start(_LAUNCHING_SECONDS)
+        head_start(timer.device)
         with recorder.recording(backend, backend.name):
             step()
     calls = list(

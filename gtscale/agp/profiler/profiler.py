@@ -30,6 +30,7 @@ from gtscale.agp.profiler.hardware import common_hardware
 from gtscale.agp.profiler.kernels import USUAL_SWEEPS, KernelBenchmark, usual_shapes
 from gtscale.agp.profiler.merging import merged_curves, merged_operators, merged_samples
 from gtscale.agp.profiler.operators import time_model, time_plain_layers
+from gtscale.agp.profiler.timed_models import with_tf32
 from gtscale.agp.profiler.timer import FULL, PROBE, Budget, Timer
 from gtscale.agp.profiler.whole_steps import (
     exchange_overheads,
@@ -69,6 +70,7 @@ def take_profile(
     started, hardware = time.perf_counter(), common_hardware(collectives, device)
     timer = _timer(collectives, device, budget, hardware)
     counts = rank_counts(hardware.ranks, hardware.ranks_per_host)
+    workloads = with_tf32(workloads) if timer.all_gpus else workloads
     timers = [_first_ranks(timer, count) for count in counts]
     # A class of the user's may work on one rank only, so it is never split further than the launched ranks.
     compute = _ComputeSamples(timer, workloads, [1, 2, 4, 8] if budget is FULL and workloads[0].built_in else counts)

@@ -1,6 +1,7 @@
 """This module chooses the models that a profile times. It loads no torch."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gtscale import data
 from gtscale.agp.workload import Workload, published_size, workload_of
@@ -27,11 +28,8 @@ def models_to_time(config: Config, widths: Sequence[int], quick: bool, names_gra
 
     def like(conv: str, width: int, precision: str) -> Workload:
         changed = {"conv": conv, "hidden": width, "layers": 2, "node_embedding": 0} if model.class_ is None else {}
-        sections = {
-            "model": model.model_copy(update=changed),
-            "train": train.model_copy(update={"precision": precision}),
-        }
-        return Workload(config.model_copy(update=sections), "a sample", size)
+        sample = config.model_copy(update={"model": model.model_copy(update=changed)})
+        return _in_precision(Workload(sample, "a sample", size), precision)
 
     found = [like(model.conv, width, precision) for precision in precisions for width in widths]
     if is_usual and not quick:
@@ -39,3 +37,16 @@ def models_to_time(config: Config, widths: Sequence[int], quick: bool, names_gra
             like(conv, 128, precisions[0]) for conv, layer in LAYERS.items() if conv != model.conv and not layer.typed
         ]
     return found
+
+
+def with_tf32(workloads: Sequence[Workload]) -> list[Workload]:
+    """Return the models that a GPU times. One that is timed in both fp32 and bf16 is timed in TF32 too."""
+    if {workload.config.train.precision for workload in workloads} != {"fp32", "bf16"}:
+        return list(workloads)
+    in_bf16 = [workload for workload in workloads if workload.config.train.precision == "bf16"]
+    return [*workloads, *(_in_precision(workload, "tf32") for workload in in_bf16)]
+
+
+def _in_precision(workload: Workload, precision: str) -> Workload:
+    train = workload.config.train.model_copy(update={"precision": precision})
+    return replace(workload, config=workload.config.model_copy(update={"train": train}))

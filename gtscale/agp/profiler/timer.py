@@ -13,6 +13,7 @@ from gtscale.runtime.collectives import Collectives
 
 SHORTEST = 1e-12  # Stands in for a difference of two timings that noise has made negative.
 _CYCLES_A_SECOND = 1.8e9  # of a GPU, roughly
+_STEP_LAUNCHING_SECONDS = 0.15  # in which a host can queue a whole step, even while it is being recorded
 
 
 @dataclass(frozen=True)
@@ -72,10 +73,11 @@ class Timer:
     def clock(self, work: Callable[[], object]) -> tuple[float, float]:
         return clock(work, self.device)
 
-    def head_start(self, seconds: float) -> None:
-        """Keep a GPU idle while the host queues the work that follows, whose timings then leave out the launches."""
-        if self.device.type == "cuda":
-            torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
+
+def head_start(device: torch.device, seconds: float = _STEP_LAUNCHING_SECONDS) -> None:
+    """Keep a GPU idle while the host queues the work that follows, whose timings then leave out the launches."""
+    if device.type == "cuda":
+        torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
 
 
 def clock(work: Callable[[], object], device: torch.device) -> tuple[float, float]:

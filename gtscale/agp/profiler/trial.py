@@ -16,7 +16,7 @@ from gtscale.agp.cost.work import TOTAL, Scale, Work
 from gtscale.agp.plan import Plan, Prediction
 from gtscale.agp.profiler.hardware import local_hardware
 from gtscale.agp.profiler.shard_sample import sample_shard
-from gtscale.agp.profiler.timer import SHORTEST, clock
+from gtscale.agp.profiler.timer import SHORTEST, clock, head_start
 from gtscale.agp.search import Planner
 from gtscale.agp.trace.lone_rank import AbsentPeers, LoneRank, chunked_as, model_of
 from gtscale.agp.trace.lookup import variant_of
@@ -78,6 +78,7 @@ class _TimedRank:
 
     def take_step(self) -> None:
         self._peers.blocked.on = True
+        head_start(self._rank.part.device)
         whole, sparse = clock(self._step, self._rank.part.device)
         self.measured.append((sparse, whole - sparse - self._peers.blocked.take()))
 
