@@ -3,7 +3,8 @@
     python -m experiments.gpu_benchmark [--device cpu]
 
 A method that does not fit is tried on a graph of half the size, again and again, and the fused kernels are
-timed beside it at the size that fits. --scale is 1 by default, and 0.0005 on the CPU.
+timed beside it at the size that fits. Compiled PyG starts at the size that plain PyG fits, since Triton cannot launch
+its kernels on the whole products-sized graph. --scale is 1 by default, and 0.0005 on the CPU.
 """
 
 import argparse
@@ -90,7 +91,7 @@ def largest_that_fits(device: torch.device, graph: str, scale: float, *case: Any
 
 def run(device: torch.device, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Yield a row for each measurement. Our kernels come first, so that a time limit costs only comparisons."""
-    deadline, baselines = time.monotonic() + options.seconds, {}
+    deadline, baselines, scales = time.monotonic() + options.seconds, {}, dict[tuple[str, ...], float]()
     problems, label = list(product(options.graphs, options.types)), "{}, {}, {} heads, {}".format
     ours = [(graph, precision, heads, "fused") for graph, precision in problems for heads in options.heads]
     others = [(graph, precision, HEADS, method) for graph, precision in problems for method in options.against]
@@ -105,7 +106,9 @@ def run(device: torch.device, options: argparse.Namespace) -> Iterator[dict[str,
             print(f"Out of time: skipped {method} on {graph} in {precision}.")
             table.record(label(graph, precision, heads, method), NOT_RUN, "no time was left")
             continue
-        row = largest_that_fits(device, graph, options.scale, method, precision, HEADS)
+        scale = scales.get((graph, precision, method.removeprefix("compiled ")), options.scale)
+        row = largest_that_fits(device, graph, scale, method, precision, HEADS)
+        scales[graph, precision, method] = row["scale"]
         key = graph, row["scale"], precision, HEADS
         if key not in baselines:
             baseline = run_case(device, graph, row["scale"], "fused", precision, HEADS)

@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from itertools import count, product
 from pathlib import Path
 from typing import Any
@@ -22,11 +21,10 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-import gtscale
 from experiments.support import harness
 from experiments.support.case_table import CaseTable, NotRun, slug
 from experiments.support.devices import device_name, gpu_parser, seconds_of, tensor_device
-from experiments.support.gpu_graphs import ALL_GRAPHS, generate
+from experiments.support.gpu_graphs import ALL_GRAPHS, generated_dataset
 from experiments.support.mirror import MirroredCollectives
 from gtscale import data
 from gtscale.config import Config, load_config
@@ -35,33 +33,9 @@ from gtscale.runtime.collectives import Collectives
 from gtscale.runtime.job import Job
 from gtscale.train.trainer import Trainer
 
-FEATURES, CLASSES, TRAIN_SHARE = 100, 47, 0.08  # as in ogbn-products
 STRATEGIES = ("gp-ag", "gp-halo", "gp-a2a", "gp-2d")
 _WARM_UP_STEPS = 5
 _CAPTURED = ", CUDA graph"
-
-
-def generated_dataset(graph: str, scale: float, device: torch.device, store: Path) -> data.Dataset:
-    """Return a dataset that is generated on the device, since preparing one of this size would take minutes.
-
-    It is a tiny prepared dataset with its arrays replaced, so that a partition is kept in `store` as usual.
-    """
-    sizes = [f"nodes={4 * CLASSES}", f"features={FEATURES}", f"classes={CLASSES}"]
-    overrides = ["data.name=synthetic", f"data.store={store}", *(f"data.synthetic.{size}" for size in sizes)]
-    edge_index, nodes = generate(ALL_GRAPHS[graph], scale, device)
-    csr = gtscale.Graph.from_edge_index(edge_index, nodes).csr.to("cpu")
-    torch.manual_seed(0)
-    place = torch.rand(nodes).numpy()
-    return replace(
-        data.load(load_config(None, overrides).data),
-        offsets=csr.offsets.numpy(),
-        sources=csr.indices.numpy(),
-        features=torch.randn(nodes, FEATURES, device=device).cpu().numpy(),
-        labels=torch.randint(CLASSES, (nodes, 1)).float().numpy(),
-        train=place < TRAIN_SHARE,
-        val=(place >= TRAIN_SHARE) & (place < 0.1),
-        test=place >= 0.1,
-    )
 
 
 def measure_step(config: Config, dataset: data.Dataset, job: Job, stem: Path, captured: bool) -> dict[str, Any]:

@@ -3,7 +3,7 @@
     python -m experiments.gpu_validate [--stages a]
 
 a  self-checks, each kernel's time, a profiled step, one rank of 8 under each strategy, and the GPU tests
-b  ordered against shuffled ids, the row-wise kernels, the sweep of settings, hardware counters, and `agp profile`
+b  ordered against shuffled ids, the row-wise kernels, the sweep of settings, hardware counters, and the planner
 c  the trainer on a real graph, a step as a CUDA graph, compute-sanitizer, and the comparison with PyG
 
 The exit status is 0 if everything ran and passed, 1 if a step failed or timed out, and 3 if something did not run.

@@ -1,11 +1,17 @@
 """The GPU benchmarks generate these graphs, which have the size and the degree skew of large public ones."""
 
 import math
+from dataclasses import replace
+from pathlib import Path
 from statistics import NormalDist
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+import gtscale
+from gtscale import data
+from gtscale.config import load_config
 
 
 class Shape(NamedTuple):
@@ -27,6 +33,7 @@ ALL_GRAPHS = GRAPHS | {
     "products-ordered": GRAPHS["products"]._replace(community_size=4096),
     "products-shuffled": GRAPHS["products"]._replace(community_size=4096, shuffled=True),
 }
+FEATURES, CLASSES, TRAIN_SHARE = 100, 47, 0.08  # as in ogbn-products
 _COMMUNITY_SHARE = 0.8
 
 
@@ -49,6 +56,31 @@ def generate(shape: Shape, scale: float, device: torch.device) -> tuple[Tensor, 
         ends = torch.randperm(nodes, generator=generator, device=device)[ends]
     keys = torch.cat([ends[0] * nodes + ends[1], ends[1] * nodes + ends[0]]).sort().values
     return torch.stack([keys % nodes, keys // nodes]), nodes
+
+
+def generated_dataset(graph: str, scale: float, device: torch.device, store: Path) -> data.Dataset:
+    """Return a dataset that is generated on the device, since preparing one of this size would take minutes.
+
+    It is a tiny prepared dataset with its arrays replaced, so that a partition is kept in `store` as usual.
+    """
+    sizes = [f"nodes={4 * CLASSES}", f"features={FEATURES}", f"classes={CLASSES}"]
+    overrides = ["data.name=synthetic", f"data.store={store}", *(f"data.synthetic.{size}" for size in sizes)]
+    edge_index, nodes = generate(ALL_GRAPHS[graph], scale, device)
+    csr = gtscale.Graph.from_edge_index(edge_index, nodes).csr.to("cpu")
+    torch.manual_seed(0)
+    place = torch.rand(nodes).numpy()
+    train, test = place < TRAIN_SHARE, place >= 0.1
+    splits = {"train": train, "val": ~train & ~test, "test": test}
+    tiny = data.load(load_config(None, overrides).data)
+    return replace(
+        tiny,
+        report=replace(tiny.report, undirected=True, split_sizes=[int(mask.sum()) for mask in splits.values()]),
+        offsets=csr.offsets.numpy(),
+        sources=csr.indices.numpy(),
+        features=torch.randn(nodes, FEATURES, device=device).cpu().numpy(),
+        labels=torch.randint(CLASSES, (nodes, 1)).float().numpy(),
+        **splits,
+    )
 
 
 def edge_count(shape: Shape, scale: float) -> int:

@@ -57,6 +57,7 @@ def stage_b(rehearse: bool) -> list[Slot]:
         Slot(0.15, [Step("row-wise kernels", _python(f"experiments.rowwise {rowwise} --out {OUT}"))]),
         Slot(0.12, [Step("sweep", _python(f"experiments.gpu_sweep {sweep} --out {OUT}"))]),
         Slot(0.14, [Step("agp profile", _python(f"gtscale.agp profile {profile} --out {OUT}/cluster.json"))]),
+        Slot(0.20, [_benchmark("planner's accuracy", "gpu_planner", small)]),
         # Finding the clusters of 124M edges takes minutes, partly on one thread. The last step gets all the time left.
         Slot(0.30, [_benchmark("shuffled step with clusters", "gpu_step", step)]),
     ]
