@@ -2,7 +2,8 @@
 PYTHON ?= python3
 HOST_PYTHON ?= 3.12
 BIN := .venv/bin
-PIP := $(BIN)/python -m pip install --quiet
+# Python compiles the few modules that are used when it first imports them.
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/python -m pytest -n 2 --dist worksteal
 NATIVE := $(wildcard csrc/*.h csrc/cpu/* csrc/cuda/*)
 TEST_NATIVE := $(wildcard tests/kernels/cuda/*/*.h tests/kernels/cuda/*/*.cpp)

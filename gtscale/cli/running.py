@@ -1,6 +1,8 @@
 """How a command starts, and how it ends on a user's mistake, a signal or a failed rank."""
 
+import atexit
 import errno
+import gc
 import os
 import sys
 import warnings
@@ -12,6 +14,8 @@ from gtscale.errors import UserError
 from gtscale.runtime import torchrun
 from gtscale.runtime.signals import Stopped
 
+_FULL_COLLECTION_THRESHOLD = 100  # It is ten times Python's, so that importing torch sets off at most one.
+
 
 def new_app(help: str) -> typer.Typer:
     return typer.Typer(help=help, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -20,6 +24,7 @@ def new_app(help: str) -> typer.Typer:
 def run(app: typer.Typer, name: str) -> None:
     """Run a command, and report a `UserError` or a stop as one message from one rank, without a traceback."""
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    _collect_garbage_less_often()
     if torchrun.is_launched():
         _run_as_rank(app, name)
         return
@@ -37,6 +42,13 @@ def run(app: typer.Typer, name: str) -> None:
     except Stopped as stop:
         print(stop, file=sys.stderr)
         sys.exit(stop.status)
+
+
+def _collect_garbage_less_often() -> None:
+    """Save the seconds that Python spends on searching torch's objects for cycles, during the imports and at exit."""
+    young, middle, _ = gc.get_threshold()
+    gc.set_threshold(young, middle, _FULL_COLLECTION_THRESHOLD)
+    atexit.register(gc.freeze)
 
 
 def _call(app: typer.Typer, name: str) -> None:
