@@ -43,7 +43,8 @@ template <class T, int G, int Dim> struct Heads {
     Vec weight = exp_nonpositive(score - shift_for(lse));
     Vec dropped = drops() ? weight * tile.gains(problem.dropout, first, i) : weight;
     bias = dropped * grad - weight * row_term;
-    product = dropped, grad = bias * by;
+    product = dropped;
+    grad = bias * by;
   }
 };
 

@@ -12,7 +12,7 @@ namespace gtscale {
 namespace {
 
 class Buffer {
-  static constexpr std::align_val_t kLine{64};
+  static constexpr std::align_val_t kLine{kLineBytes};
   Vec *data;
 
 public:

@@ -50,8 +50,9 @@ template <int Dim> struct Row : Width<Dim> {
       return;
     const Bits seed = Bits{} + hash_seed(spec.key, spec.ids ? spec.ids[row] : row);
     const Bits channels = Bits(lane_numbers()) + spec.first_channel;
-    UNROLL for (int i = 0, count = vectors(); i < count; ++i) data[i] =
-        where(hash_bits(seed, channels + i * kLanes) >= spec.threshold, data[i] * spec.gain);
+    UNROLL for (int i = 0, count = vectors(); i < count; ++i) {
+      data[i] = where(hash_bits(seed, channels + i * kLanes) >= spec.threshold, data[i] * spec.gain);
+    }
   }
 
   // The mean of `value(i)` over the row's channels, in every lane. It must be zero in the padding.
@@ -116,7 +117,9 @@ void add_norm(const AddNorm &problem, int threads) {
     const auto x = scratch(0), gain = scratch(1), shift = scratch(2);
     gain.read(problem.gain, 0), shift.read(problem.shift, 0);
     for (int64_t row = first; row < last; ++row) {
-      x.read(problem.first, row), x.add(problem.second, row), x.add(problem.bias, 0);
+      x.read(problem.first, row);
+      x.add(problem.second, row);
+      x.add(problem.bias, 0);
       x.drop(problem.dropout, row);
       x.add(problem.base, row);
       x.write(problem.total, row);
@@ -143,9 +146,13 @@ void add_norm_backward(const AddNorm &problem, const AddNormGradients &grads, in
     gain.read(problem.gain, 0), d_bias.clear(), d_gain.clear(), d_shift.clear();
     for (int64_t row = first; row < last; ++row) {
       grad.read(grads.normed, row), standardized.read(problem.standardized, row);
-      if (problem.gain.data)
-        UNROLL for (int i = 0; i < vectors; ++i) d_gain[i] += grad[i] * standardized[i], d_shift[i] += grad[i],
-            grad[i] *= gain[i];
+      if (problem.gain.data) {
+        UNROLL for (int i = 0; i < vectors; ++i) {
+          d_gain[i] += grad[i] * standardized[i];
+          d_shift[i] += grad[i];
+          grad[i] *= gain[i];
+        }
+      }
 
       const Vec mean = grad.mean([&](int i) { return grad[i]; });
       const Vec along = grad.mean([&](int i) { return grad[i] * standardized[i]; });

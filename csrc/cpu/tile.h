@@ -83,8 +83,10 @@ void write_as(const Array &array, int64_t i, int first_head, const Vec *held, Ve
   T *to = static_cast<T *>(array.data) + i * array.stride + first_head * dim;
   const bool whole_lines = dim % kLanes == 0 && (reinterpret_cast<uintptr_t>(to) | bytes) % kLineBytes == 0;
   if (whole_lines && array.rows * array.stride * int64_t(sizeof(T)) > kStreamedBytes) {
-    UNROLL for (int h = 0; h < G; ++h) for (int d = 0; d < dim; d += kLanes)
+    UNROLL for (int h = 0; h < G; ++h) {
+      for (int d = 0; d < dim; d += kLanes)
         stream(to + h * dim + d, held[d / kLanes * G + h] * gain[h]);
+    }
     return;
   }
   prefetch_lines(to + kRowsAhead * array.stride, bytes + kLineBytes - 1); // A row may begin within a line.
@@ -217,16 +219,20 @@ void add_edge_dots(const Tile<G> &tile, const Rows<float, G> &per_node, Node nod
   const int dim = per_edge.dim;
   for (int t = 0; t < tile.count; t += per_vector) {
     const float *nodes[per_vector], *edges[per_vector];
-    UNROLL for (int j = 0; j < per_vector; ++j) nodes[j] = per_node.row(node(t + j)),
-                                                edges[j] = per_edge.row(tile.edge[t + j]);
+    UNROLL for (int j = 0; j < per_vector; ++j) {
+      nodes[j] = per_node.row(node(t + j));
+      edges[j] = per_edge.row(tile.edge[t + j]);
+    }
     Vec sums[kLanes];
     UNROLL for (int l = 0; l < kLanes; ++l) sums[l] = Vec{};
     int d = 0;
     for (; d + kLanes <= dim; d += kLanes)
       UNROLL for (int l = 0; l < kLanes; ++l) sums[l] += load(nodes[l / G] + l % G * dim + d) * load(edges[l / G] + d);
-    if (d < dim)
-      UNROLL for (int l = 0; l < kLanes; ++l) sums[l] +=
-          per_node.load_tail(nodes[l / G] + l % G * dim + d) * per_edge.load_tail(edges[l / G] + d);
+    if (d < dim) {
+      UNROLL for (int l = 0; l < kLanes; ++l) {
+        sums[l] += per_node.load_tail(nodes[l / G] + l % G * dim + d) * per_edge.load_tail(edges[l / G] + d);
+      }
+    }
     *out++ += sum_each(sums);
   }
 }
@@ -240,20 +246,25 @@ ALWAYS_INLINE void accumulate_block(const Rows<T, G, Dim> &rows, const int64_t *
   sums += d / kLanes * G;
   for (int first = 0; first < G; first += heads) {
     Vec block[heads][Chunks];
-    UNROLL for (int h = 0; h < heads; ++h) UNROLL for (int c = 0; c < Chunks; ++c) block[h][c] =
-        keep ? sums[c * G + first + h] * keep[first + h] : sums[c * G + first + h];
+    UNROLL for (int h = 0; h < heads; ++h) {
+      UNROLL for (int c = 0; c < Chunks; ++c) {
+        block[h][c] = keep ? sums[c * G + first + h] * keep[first + h] : sums[c * G + first + h];
+      }
+    }
     for (int t = 0; t < count; ++t) {
       if (ahead && d == 0)
         rows.prefetch(ahead[t], first, heads);
       const T *from = rows.row(ids[t]) + first * head_stride + d;
       UNROLL for (int h = 0; h < heads; ++h, from += head_stride) {
         Vec weight = splat(weights[t * G + first + h]);
-        UNROLL for (int c = 0; c < Chunks; ++c) block[h][c] +=
-            weight * (Tail ? rows.load_tail(from) : load(from + c * kLanes));
+        UNROLL for (int c = 0; c < Chunks; ++c) {
+          block[h][c] += weight * (Tail ? rows.load_tail(from) : load(from + c * kLanes));
+        }
       }
     }
-    UNROLL for (int h = 0; h < heads; ++h) UNROLL for (int c = 0; c < Chunks; ++c) sums[c * G + first + h] =
-        block[h][c];
+    UNROLL for (int h = 0; h < heads; ++h) {
+      UNROLL for (int c = 0; c < Chunks; ++c) sums[c * G + first + h] = block[h][c];
+    }
   }
 }
 

@@ -23,7 +23,7 @@ KERNEL attention(Walk walk, Inputs in, Target<float> out, Target<float> edge_out
           scores[i] = score_edge(in, att, q, j[i].side.k, edge_query, edges[i], j[i].data, work.head);
           peak = fmaxf(peak, scores[i].value);
         }
-        rescale(softmax.lift(peak)); // Once for the whole step.
+        rescale(softmax.raise(peak)); // Once for the whole step.
         UNROLL for (int i = 0; i < IN_FLIGHT; ++i) {
           const float power = softmax.power(scores[i].value);
           softmax.total += power;
@@ -44,6 +44,6 @@ KERNEL attention(Walk walk, Inputs in, Target<float> out, Target<float> edge_out
     if (work.segment)
       softmax.store(parts.at(work.index, work.head));
     else
-      *lse.at(work.row, work.head) = softmax.log_sum();
+      *lse.at(work.row, work.head) = softmax.log_sum_exp();
   }
 }

@@ -73,7 +73,7 @@ KERNEL backward_rows(Walk walk, Inputs in, Array<const STORAGE> d_out, Array<con
   const AttShare att = load_att(in, work);
   const RowSide i = {work.own<Key>(in.q), work.own<Value>(d_out), work.own<Feature>(in.edge_query),
                      work.own<Feature>(d_edge_out)};
-  const float shift = finite(load_one(lse.at(work.row, work.head), work.active)[0]);
+  const float shift = shift_for(load_one(lse.at(work.row, work.head), work.active)[0]);
   // In the order of `differentiate`, so that the two cancel exactly in a row of one edge.
   const float row_term =
       sum_over_channels(dot(i.d_out, work.own<Value>(out), dot(i.d_edge_out, work.own<Feature>(edge_out))));

@@ -20,7 +20,7 @@ KERNEL merge(Walk walk, Array<float> partial, int dim, Array<float> fp32, Array<
       sum += partial.at(s, head)[channel] * whole.power(Softmax::read(softmax.at(s, head)).peak);
     sum *= whole.normaliser();
     if (lse.data && channel == 0)
-      *lse.at(hub.row, head) = whole.log_sum();
+      *lse.at(hub.row, head) = whole.log_sum_exp();
   } else {
     for (i64 s = hub.start; s < hub.start + hub.count; ++s)
       sum += partial.at(s, head)[channel];

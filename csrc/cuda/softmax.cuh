@@ -16,7 +16,7 @@ DEVICE float exp2_flushed(float x) {
 DEVICE float fast_exp(float x) { return exp2_flushed(x * 1.442695041f); }
 
 // What to subtract from scores. Minus infinity cannot be: less itself, it is not a number.
-DEVICE float finite(float peak) { return peak == minus_infinity() ? 0.f : peak; }
+DEVICE float shift_for(float peak) { return peak == minus_infinity() ? 0.f : peak; }
 
 struct Softmax {
   float peak = minus_infinity();
@@ -25,12 +25,12 @@ struct Softmax {
   static DEVICE Softmax read(const float *from) { return {from[0], from[1]}; }
   DEVICE void store(float *to) const { to[0] = peak, to[1] = total; }
 
-  DEVICE float power(float score) const { return fast_exp(score - finite(peak)); }
+  DEVICE float power(float score) const { return fast_exp(score - shift_for(peak)); }
   DEVICE float normaliser() const { return total == 0.f ? 0.f : 1.f / total; }
-  DEVICE float log_sum() const { return peak + logf(total); }
+  DEVICE float log_sum_exp() const { return peak + logf(total); }
 
-  // Lift the peak to at least `score`. Returns the factor by which every earlier power shrinks.
-  DEVICE float lift(float score) {
+  // Raise the peak to at least `score`. Returns the factor by which every earlier power shrinks.
+  DEVICE float raise(float score) {
     const float before = peak;
     peak = fmaxf(peak, score);
     const float factor = power(before);
@@ -39,13 +39,13 @@ struct Softmax {
   }
 
   DEVICE void absorb(const Softmax &part) {
-    lift(part.peak);
+    raise(part.peak);
     total += part.total * power(part.peak);
   }
 
   // Join the warp's teams. Returns the factor for this team's sums.
   DEVICE float join_teams() {
-    const float factor = lift(max_over_teams(peak));
+    const float factor = raise(max_over_teams(peak));
     total = sum_over_teams(total);
     return factor;
   }

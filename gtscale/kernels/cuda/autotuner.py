@@ -16,7 +16,7 @@ from gtscale.kernels.csr import Csr
 from gtscale.kernels.cuda import disk_cache
 from gtscale.kernels.cuda.compiler import sources
 from gtscale.kernels.cuda.driver import Driver
-from gtscale.kernels.cuda.settings import LIMITS, MIN_PASS_BYTES, Hardware, Tuning, Workload
+from gtscale.kernels.cuda.settings import LIMITS, MIN_PASS_BYTES, GpuSize, KernelCall, Tuning
 from gtscale.kernels.cuda.variant import Variant
 
 FORMAT = 2  # A stored choice is the JSON of `Tuning.given`. Raise it when the rules or the search change, too.
@@ -38,7 +38,7 @@ Record = dict[str, dict[str, int]]
 
 _DEFAULT = Tuning()
 _log = logging.getLogger(__name__)
-_suspensions: list[None] = []
+_suspensions: list[None] = []  # It has an entry for each open `untuned` block, on any thread.
 
 
 @contextmanager
@@ -75,7 +75,7 @@ class Tuner:
             self._choices = {name: Tuning(**settings) for name, settings in record.items()}
             self._run = object()  # What graphs remember of an earlier run no longer counts.
 
-    def settings_for(self, work: Workload, driver: Driver, launch: Launch) -> Tuning:
+    def settings_for(self, work: KernelCall, driver: Driver, launch: Launch) -> Tuning:
         """Return the settings for a kernel on a graph.
 
         Only the first call for the two may wait for the device, and it does not during a capture.
@@ -89,7 +89,7 @@ class Tuner:
                 settled[key] = _DEFAULT if driver.is_capturing() else self._choose(work, driver, launch)
             return settled[key]
 
-    def _choose(self, work: Workload, driver: Driver, launch: Launch) -> Tuning:
+    def _choose(self, work: KernelCall, driver: Driver, launch: Launch) -> Tuning:
         name = _name_of(work, driver)
         if name not in self._choices and len(self._choices) < MAX_CHOICES:
             self._choices[name] = _stored_or_found(name, work, driver, launch) if self._searches else _DEFAULT
@@ -98,14 +98,14 @@ class Tuner:
         return self._choices.get(name, _DEFAULT)
 
 
-def _name_of(work: Workload, driver: Driver) -> str:
+def _name_of(work: KernelCall, driver: Driver) -> str:
     csr = work.csr
     graph = csr.num_rows, csr.num_columns, csr.num_edges, csr.fingerprint()
     digest = sha256(repr((str(work.variant), work.variant.heads, graph)).encode())
     return f"{work.kernel} {digest.hexdigest()[:16]} on {driver.name}"
 
 
-def _stored_or_found(name: str, work: Workload, driver: Driver, launch: Launch) -> Tuning:
+def _stored_or_found(name: str, work: KernelCall, driver: Driver, launch: Launch) -> Tuning:
     digest = sha256(repr((name, driver.hardware, driver.toolchain, sources())).encode())
     entry = f"tuning-{FORMAT}-{digest.hexdigest()[:32]}"
     if (stored := disk_cache.read(entry)) is not None:
@@ -117,7 +117,7 @@ def _stored_or_found(name: str, work: Workload, driver: Driver, launch: Launch) 
     return found
 
 
-def search(work: Workload, driver: Driver, launch: Launch) -> Tuning:
+def search(work: KernelCall, driver: Driver, launch: Launch) -> Tuning:
     """Time the kernel on the caller's own tensors under other settings, and return the fastest.
 
     It changes one setting at a time, and keeps each change that saves `MIN_GAIN`. It waits for the device.
@@ -157,7 +157,7 @@ def search(work: Workload, driver: Driver, launch: Launch) -> Tuning:
     return best if best != default and seconds(best) <= (1 - MIN_GAIN) * seconds(default) else default
 
 
-def _alternatives(name: str, work: Workload, tuning: Tuning, hardware: Hardware) -> list[int]:
+def _alternatives(name: str, work: KernelCall, tuning: Tuning, hardware: GpuSize) -> list[int]:
     """Return the values to try for a setting that `tuning` leaves to its rule."""
     variant, heads = work.variant_under(tuning, hardware), work.variant.heads
     if name == "pass_heads":
@@ -168,11 +168,11 @@ def _alternatives(name: str, work: Workload, tuning: Tuning, hardware: Hardware)
     elif name == "in_flight":
         current = variant.in_flight
         values = [current // 2, current * 2]
+    elif name == "short_degree":  # With one team in a warp, a short row is an ordinary one.
+        current = tuning.short_degree_for(variant.teams)
+        values = [current // 4, current * 4] if variant.teams > 1 else []
     else:
-        short = name == "short_degree"
-        current = (
-            tuning.short_degree_for(variant.teams) if short else tuning.hub_degree_for(work.csr.num_edges, hardware)
-        )
-        values = [] if short and variant.teams == 1 else [current // 4, current * 4]
+        current = tuning.hub_degree_for(work.csr.num_edges, hardware)
+        values = [current // 4, current * 4]
     low, high = LIMITS[name]
     return [value for value in dict.fromkeys(values) if value != current and low <= value <= high]

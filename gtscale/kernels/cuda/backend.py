@@ -26,7 +26,7 @@ from gtscale.kernels.cuda import disk_cache, operations, rowwise, selfcheck
 from gtscale.kernels.cuda.autotuner import Tuner
 from gtscale.kernels.cuda.driver import Driver
 from gtscale.kernels.cuda.launch import Program
-from gtscale.kernels.cuda.settings import VARIABLE, Tuning, Workload
+from gtscale.kernels.cuda.settings import VARIABLE, KernelCall, Tuning
 from gtscale.kernels.cuda.variant import ABSENT, Span, Variant
 
 _STRIP_CHANNELS = 32
@@ -69,7 +69,7 @@ class CudaBackend:
 
     def attention(self, csr: Csr, inputs: AttentionInputs, outputs: AttentionOutputs) -> None:
         if outputs.lse.numel():
-            work = Workload("attention", _attention_variant("attention", inputs, [], []), csr, inputs.reads_edge_ids)
+            work = KernelCall("attention", _attention_variant("attention", inputs, [], []), csr, inputs.reads_edge_ids)
             self._run(work, inputs.q.device, operations.attention, inputs, outputs)
 
     def attention_backward(
@@ -83,8 +83,8 @@ class CudaBackend:
         variant = _attention_variant("attention_backward", inputs, values, features)
         variant = replace(variant, result=grads.k.dtype, attr_gradient=grads.edge_attr is not None)
         device, by_id = inputs.q.device, inputs.reads_edge_ids
-        rows = Workload("backward_rows", variant, csr, by_id)
-        columns = Workload("backward_columns", variant, csr.transposed(by_id), by_id)
+        rows = KernelCall("backward_rows", variant, csr, by_id)
+        columns = KernelCall("backward_columns", variant, csr.transposed(by_id), by_id)
         terms = self.driver(device).scratch(*outputs.lse.shape, 2)
         self._run(rows, device, operations.backward_rows, inputs, outputs, grads, terms)
         self._run(columns, device, operations.backward_columns, inputs, grads, terms)
@@ -92,7 +92,7 @@ class CudaBackend:
     def sddmm(self, csr: Csr, rows: Tensor, columns: Tensor, out: Tensor) -> None:
         if out.numel():
             variant = Variant("sddmm", rows.dtype, out.dtype, key=Span.of(rows, columns), heads=out.shape[1])
-            self._run(Workload("sddmm", variant, csr, True), rows.device, operations.sddmm, rows, columns, out)
+            self._run(KernelCall("sddmm", variant, csr, True), rows.device, operations.sddmm, rows, columns, out)
 
     def spmm(self, csr: Csr, weights: Tensor | None, columns: Tensor, out: Tensor) -> None:
         if not out.numel():
@@ -105,7 +105,8 @@ class CudaBackend:
         for x, sums in zip(columns.split(_MAX_SPMM_CHANNELS, 2), out.split(_MAX_SPMM_CHANNELS, 2), strict=True):
             weight = None if weights is None else weights.dtype
             variant = Variant("spmm", x.dtype, out.dtype, weight, value=Span.of(x), heads=x.shape[1])
-            self._run(Workload("spmm", variant, csr, weights is not None), x.device, operations.spmm, weights, x, sums)
+            work = KernelCall("spmm", variant, csr, weights is not None)
+            self._run(work, x.device, operations.spmm, weights, x, sums)
 
     def edge_softmax(self, csr: Csr, scores: Tensor, out: Tensor) -> None:
         self._softmax("edge_softmax", csr, scores, out)
@@ -150,10 +151,10 @@ class CudaBackend:
     def _softmax(self, kernel: str, csr: Csr, *tensors: Tensor) -> None:
         out = tensors[-1]
         if out.numel():
-            work = Workload(kernel, Variant("edge_softmax", out.dtype, heads=out.shape[1]), csr, True)
+            work = KernelCall(kernel, Variant("edge_softmax", out.dtype, heads=out.shape[1]), csr, True)
             self._run(work, out.device, operations.edge_softmax, kernel, *tensors)
 
-    def _run(self, work: Workload, device: torch.device, operation: Callable[..., None], *operands: Any) -> None:
+    def _run(self, work: KernelCall, device: torch.device, operation: Callable[..., None], *operands: Any) -> None:
         """Call `operation` under the settings for this work. A search calls it more often, to the same effect."""
         driver = self.driver(device)
 

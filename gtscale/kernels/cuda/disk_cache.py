@@ -5,7 +5,7 @@ from pathlib import Path
 
 from gtscale.cache import cache_folder
 from gtscale.files import atomic_write
-from gtscale.kernels.cuda.compiler import sources
+from gtscale.kernels.cuda.compiler import options, sources
 from gtscale.kernels.cuda.variant import Variant
 
 FORMAT = 1  # An entry is the SHA-256 of its image, then the image.
@@ -17,7 +17,8 @@ def folder() -> Path:
 
 
 def entry_name(variant: Variant, toolchain: str) -> str:
-    digest = sha256(repr((str(variant), toolchain, sources())).encode())
+    """Return the name of a variant's entry. `toolchain` names the compiler, the target and the driver."""
+    digest = sha256(repr((options(variant, target=""), toolchain, sources())).encode())
     return f"{variant.source}-{digest.hexdigest()[:32]}"
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from gtscale.errors import UserError
 from gtscale.kernels.cuda import compiler
 from gtscale.kernels.cuda.arguments import Argument
-from gtscale.kernels.cuda.settings import Hardware
+from gtscale.kernels.cuda.settings import GpuSize
 from gtscale.kernels.cuda.variant import BLOCK_THREADS, ENTRIES, Variant
 
 _NAME_BYTES = 256
@@ -42,7 +42,7 @@ class Driver:
             return int(self._call("cuDeviceGetAttribute", code, handle)[0])
 
         capability = attribute("COMPUTE_CAPABILITY_MAJOR"), attribute("COMPUTE_CAPABILITY_MINOR")
-        self.hardware = Hardware(attribute("MULTIPROCESSOR_COUNT"), attribute("L2_CACHE_SIZE"))
+        self.hardware = GpuSize(attribute("MULTIPROCESSOR_COUNT"), attribute("L2_CACHE_SIZE"))
         self.name: str = self._call("cuDeviceGetName", _NAME_BYTES, handle)[0].partition(b"\0")[0].decode()
         self._target = compiler.architecture(capability)
         # What a compiled kernel, and the check that it passed, depend on beside its source.

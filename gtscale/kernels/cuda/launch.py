@@ -129,6 +129,7 @@ class Pass:
 
     def merge(self, parts: Array | None = None, lse: Tensor | None = None) -> None:
         """Finish the hubs of every target: as plain sums, or as softmax-weighted ones given its `parts`."""
+        # The kernel has an output of each of these types, and fills those that it is given.
         types = torch.float32, self.program.variant.storage, self.program.variant.result
         for partial, wholes in self._partials:
             dim, outs = partial.shape[2], [Array()] * len(types)
@@ -137,7 +138,7 @@ class Pass:
             blocks = ceil_div(self.walk.num_hubs * self.walk.heads * dim, BLOCK_THREADS)
             softmax = parts or Array(), self.array(lse)
             self.program.launch("merge", blocks, self.walk, self.program.array(partial), c_int32(dim), *outs, *softmax)
-            lse = None
+            lse = None  # The first launch has filled it.
 
     def _should_pack(self, tensors: list[Tensor]) -> bool:
         tuning, (nodes, heads, _) = self.program.tuning, tensors[0].shape

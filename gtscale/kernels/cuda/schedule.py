@@ -50,7 +50,8 @@ def _build(offsets: Tensor, short_degree: int, hub_degree: int) -> Schedule:
     rows = (degrees <= hub_degree).nonzero()[:, 0]
     short = degrees[rows] <= short_degree
     # The sort key puts short rows last, then orders by window, then by falling degree.
-    rows = rows[(short.long() << 62 | rows // _WINDOW << 32 | hub_degree - degrees[rows]).argsort(stable=True)]
+    key = (short.long() << 62) | ((rows // _WINDOW) << 32) | (hub_degree - degrees[rows])
+    rows = rows[key.argsort(stable=True)]
     items = torch.cat([segments, _items(offsets[rows], rows, degrees[rows])])
     # Reading the count last waits for all of the above, so any stream may use the result.
     return Schedule(items, _items(firsts, hubs, counts), hub_of.int(), len(items) - int(short.sum()))

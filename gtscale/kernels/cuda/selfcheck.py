@@ -26,7 +26,7 @@ from gtscale.kernels.cuda.compiler import FALLBACK
 from gtscale.kernels.cuda.driver import Driver
 from gtscale.kernels.cuda.launch import Program
 from gtscale.kernels.cuda.settings import Tuning
-from gtscale.kernels.cuda.variant import Span, Variant
+from gtscale.kernels.cuda.variant import LOAD_BYTES, Span, Variant
 from gtscale.kernels.reference import ReferenceBackend
 
 _DEGREES = (0, 1, 2, 45, 3, 9, 20, 0, 5, 26, 4)  # Empty rows, short and ordinary ones, and two hubs.
@@ -39,13 +39,13 @@ _CPU = torch.device("cpu")
 
 def check(driver: Driver, variant: Variant, kernels: dict[str, Any]) -> None:
     """Raise unless the variant's kernels agree with the reference. Waits for the device."""
-    trial = _Trial(Program(driver, variant, kernels, _TUNING))
-    getattr(trial, variant.source)()
+    checks = _Checks(Program(driver, variant, kernels, _TUNING))
+    getattr(checks, variant.source)()
 
 
 def usual_variants(storage: torch.dtype) -> list[Variant]:
     """Return variants that cover every source file and switch at 8 heads of 16, and attention on one head."""
-    span = Span(16, 16 // storage.itemsize)
+    span = Span(16, LOAD_BYTES // storage.itemsize)
     plain = Variant("attention", storage, key=span, value=span, heads=8)
     everything = replace(plain, feature=Span(8, 4), biased=True, masked=True, dropout=True)
     additive, gatv2 = replace(plain, key=Span(1, 1), additive=True), replace(plain, gatv2=True)
@@ -75,7 +75,7 @@ def _graph() -> Csr:
     return compress((draws**3 * (_COLUMNS - 1)).long(), targets, len(_DEGREES), _COLUMNS)
 
 
-class _Trial:
+class _Checks:
     """The checks, one method for each source file. Each builds arguments on the CPU, with NaN in the outputs."""
 
     def __init__(self, program: Program) -> None:

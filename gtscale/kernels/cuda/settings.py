@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gtscale.errors import UserError
 from gtscale.kernels.csr import Csr
+from gtscale.kernels.cuda.cache_lines import LINE_BYTES
 from gtscale.kernels.cuda.variant import Variant
 
 VARIABLE = "GTSCALE_CUDA_TUNING"
@@ -17,10 +18,9 @@ LIMITS = {
     "pack_rows": (0, 1),
 }
 
-# These two are measured on an H100. A pass that gathers half a cache line for an edge takes almost as long as one
-# that gathers a whole line. In graphs with hubs, passes still pay when their rows somewhat outgrow the L2 cache.
-MIN_PASS_BYTES = 128
-_PASS_L2_SHARE = 1.25
+# On an H100, a pass that gathers half a cache line for an edge takes almost as long as one that gathers a whole line.
+MIN_PASS_BYTES = LINE_BYTES
+_PASS_L2_SHARE = 1.25  # On an H100, passes still paid when their rows outgrew the L2 cache by this factor.
 _PACKING_L2_SHARE = 0.375  # Rows that fill less of the L2 cache stay in it however they lie, so no copy can pay.
 _MIN_REUSE = 32  # Edges for each gathered row, below which copying a pass's rows costs more than it saves.
 _MIN_PACKING_REUSE = 8  # The same for a copy that only saves cache lines,
@@ -29,7 +29,7 @@ _INDEX_BYTES = 4
 _EDGE_TENSOR_BYTES = 72  # An edge id, and the least that a scattered access moves from memory.
 
 
-class Hardware(NamedTuple):
+class GpuSize(NamedTuple):
     """What the rules need to know of a GPU."""
 
     multiprocessors: int
@@ -93,7 +93,7 @@ class Tuning:
         """
         return max(64, 16 * teams) if self.short_degree is None else self.short_degree
 
-    def hub_degree_for(self, edges: int, hardware: Hardware) -> int:
+    def hub_degree_for(self, edges: int, hardware: GpuSize) -> int:
         """Return the most edges that a row may have and not be cut into segments.
 
         No item should outlast the launch: about 32 warps share a multiprocessor, and each gets 8 turns.
@@ -101,9 +101,9 @@ class Tuning:
         return self.hub_degree or min(max(edges // (hardware.multiprocessors * 32 * 8), 128), 1024)
 
     def pass_heads_for(
-        self, heads: int, head_bytes: int, edge_bytes: int, nodes: int, edges: int, hardware: Hardware
+        self, heads: int, head_bytes: int, edge_bytes: int, nodes: int, edges: int, hardware: GpuSize
     ) -> int:
-        """Return the most heads whose gathered rows stay in the L2 cache, or all of them if passes would not pay.
+        """Return the most heads whose gathered rows about fit the L2 cache, or all of them if passes would not pay.
 
         An edge gathers `head_bytes` for each head from one of `nodes` rows, and reads `edge_bytes` anew in
         every pass.
@@ -113,10 +113,10 @@ class Tuning:
         fitting = int(_PASS_L2_SHARE * hardware.l2_bytes) // max(1, nodes * head_bytes)
         if fitting >= heads or edges < _MIN_REUSE * nodes:
             return heads
-        fitting = 1 << fitting.bit_length() >> 1  # rounded down to a power of two
+        fitting = 2 ** fitting.bit_length() // 2  # This rounds down to a power of two, and leaves 0 as it is.
         return fitting if fitting * head_bytes >= max(MIN_PASS_BYTES, 2 * edge_bytes) else heads
 
-    def may_pack(self, row_bytes: int, nodes: int, edges: int, hardware: Hardware) -> bool:
+    def may_pack(self, row_bytes: int, nodes: int, edges: int, hardware: GpuSize) -> bool:
         """Return whether to consider copying the gathered rows side by side, which can save cache lines.
 
         The copy can pay only when the rows outgrow the cache and each is gathered many times.
@@ -131,7 +131,7 @@ class Tuning:
         return gain > 0 if self.pack_rows else gain >= _MIN_PACKING_GAIN
 
 
-class Workload(NamedTuple):
+class KernelCall(NamedTuple):
     """What one sparse kernel is asked to do, as far as that decides which settings suit it."""
 
     kernel: str
@@ -147,7 +147,7 @@ class Workload(NamedTuple):
             return variant.key.dim * variant.storage.itemsize
         return (variant.key.dim + variant.value.dim) * variant.storage.itemsize
 
-    def variant_under(self, tuning: Tuning, hardware: Hardware) -> Variant:
+    def variant_under(self, tuning: Tuning, hardware: GpuSize) -> Variant:
         """Return the variant that one pass over the graph runs."""
         heads, csr = self.variant.heads, self.csr
         if self.head_bytes:  # Without gathered rows, passes have nothing to keep in the cache.

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from gtscale.errors import UserError
 from gtscale.kernels.backend import DropoutSpec
 from gtscale.kernels.cuda import CudaBackend, Tuning, compiler, disk_cache
-from gtscale.kernels.cuda.settings import Hardware
+from gtscale.kernels.cuda.settings import GpuSize
 from gtscale.kernels.cuda.variant import Variant
 from tests.kernels.cuda import cases
 from tests.kernels.cuda.cases import CPU, compare
@@ -81,7 +81,7 @@ def test_entries_depend_on_source_variant_and_toolchain(monkeypatch):
 def test_heads_go_in_passes_that_fit_the_cache():
     csr = cases.graph([100] * 8, columns=8)
     two_heads = 2 * 8 * 128
-    backend = EmulatedBackend(hardware=Hardware(132, l2_bytes=two_heads * 3 // 2))
+    backend = EmulatedBackend(hardware=GpuSize(132, l2_bytes=two_heads * 3 // 2))
     compare(cases.attention, backend, CPU, csr)
     launches = backend.driver(CPU).launches
     launches.clear()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import gtscale
 from gtscale.kernels.cuda import Tuning, cache_lines
-from gtscale.kernels.cuda.settings import Hardware
+from gtscale.kernels.cuda.settings import GpuSize
 from gtscale.kernels.cuda.variant import Span
 from gtscale.kernels.dispatch import use_backend
 from gtscale.kernels.layout import side_by_side
@@ -18,7 +18,7 @@ from tests.kernels.cuda.emulator import EmulatedBackend
 from tests.ranks import run_ranks
 
 BF16 = torch.bfloat16
-TINY_CACHE = Hardware(132, l2_bytes=256)
+TINY_CACHE = GpuSize(132, l2_bytes=256)
 
 
 @pytest.fixture(autouse=True)

@@ -19,11 +19,11 @@ import torch
 from gtscale.kernels.cuda import CudaBackend
 from gtscale.kernels.cuda.compiler import source_folder
 from gtscale.kernels.cuda.driver import argument_pointers
-from gtscale.kernels.cuda.settings import Hardware
+from gtscale.kernels.cuda.settings import GpuSize
 from gtscale.kernels.cuda.variant import BLOCK_THREADS, ENTRIES
 
 HERE = Path(__file__).parent
-H100 = Hardware(multiprocessors=132, l2_bytes=50 * 2**20)
+H100 = GpuSize(multiprocessors=132, l2_bytes=50 * 2**20)
 # Set in a process that has libasan preloaded: see test_sanitizer.py.
 SANITIZE = "libasan" in os.environ.get("LD_PRELOAD", "")
 
