@@ -3,8 +3,7 @@
     python -m experiments.gpu_benchmark [--device cpu]
 
 A method that does not fit is tried on a graph of half the size, again and again, and the fused kernels are
-timed beside it at the size that fits. Compiled PyG starts at the size that plain PyG fits, since Triton cannot launch
-its kernels on the whole products-sized graph. --scale is 1 by default, and 0.0005 on the CPU.
+timed beside it at the size that fits. --scale is 1 by default, and 0.0005 on the CPU.
 """
 
 import argparse
@@ -91,7 +90,7 @@ def largest_that_fits(device: torch.device, graph: str, scale: float, *case: Any
 
 def run(device: torch.device, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
     """Yield a row for each measurement. Our kernels come first, so that a time limit costs only comparisons."""
-    deadline, baselines, scales = time.monotonic() + options.seconds, {}, dict[tuple[str, ...], float]()
+    deadline, baselines = time.monotonic() + options.seconds, {}
     problems, label = list(product(options.graphs, options.types)), "{}, {}, {} heads, {}".format
     ours = [(graph, precision, heads, "fused") for graph, precision in problems for heads in options.heads]
     others = [(graph, precision, HEADS, method) for graph, precision in problems for method in options.against]
@@ -106,9 +105,7 @@ def run(device: torch.device, options: argparse.Namespace) -> Iterator[dict[str,
             print(f"Out of time: skipped {method} on {graph} in {precision}.")
             table.record(label(graph, precision, heads, method), NOT_RUN, "no time was left")
             continue
-        scale = scales.get((graph, precision, method.removeprefix("compiled ")), options.scale)
-        row = largest_that_fits(device, graph, scale, method, precision, HEADS)
-        scales[graph, precision, method] = row["scale"]
+        row = largest_that_fits(device, graph, options.scale, method, precision, HEADS)
         key = graph, row["scale"], precision, HEADS
         if key not in baselines:
             baseline = run_case(device, graph, row["scale"], "fused", precision, HEADS)

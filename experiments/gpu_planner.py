@@ -4,7 +4,7 @@
 
 A job of several ranks runs only its first rank's work, so its transfers are predicted to take no time. If the cluster
 has a data sheet beside its timings, as `h100-nvlink` has, the prediction from that alone is given too.
-`--device cpu --scale 0.0002` rehearses it without a GPU.
+`--device cpu --scale 0.0002 --cluster h100-nvlink` rehearses it without a GPU.
 """
 
 import gc
@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from experiments.support.case_table import CaseTable
+from experiments.support.case_table import CaseTable, NotRun
 from experiments.support.devices import device_name, gpu_parser, tensor_device
 from experiments.support.gpu_graphs import generated_dataset
 from experiments.support.mirror import MirroredCollectives
-from gtscale.agp.cluster.presets import PRESETS, load_cluster
-from gtscale.agp.cluster.schema import Cluster, Compute
+from gtscale.agp.cluster.presets import PRESETS, load_cluster, preset_for, with_rated_compute
+from gtscale.agp.cluster.schema import Cluster
 from gtscale.agp.plan import Plan
 from gtscale.agp.search import Planner
 from gtscale.agp.workload import Workload
@@ -93,19 +93,21 @@ def predict(workload: Workload, cluster: Cluster, ranks: int) -> dict[str, float
     found = Planner(workload, cluster).predict(plan)
     row = {"planned ms": found.seconds * 1e3, "planned GB": found.peak_bytes / 1e9}
     if cluster.compute.ratings is not None and cluster.compute.kernels:
-        sheet = cluster.model_copy(update={"compute": Compute(ratings=cluster.compute.ratings)})
-        row["data sheet's ms"] = Planner(workload, sheet).predict(plan).seconds * 1e3
+        row["data sheet's ms"] = Planner(workload, with_rated_compute(cluster)).predict(plan).seconds * 1e3
     return row
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = gpu_parser(__doc__, "cpu")
-    parser.add_argument("--cluster", default="h100-nvlink", help="a profile, a preset or a data sheet of this card")
+    parser.add_argument("--cluster", help="a profile, a preset or a data sheet (default: the preset of this chip)")
     options = parser.parse_args(arguments)
-    device, cluster = tensor_device(parser, options.device), load_cluster(options.cluster)
+    device = tensor_device(parser, options.device)
+    cluster = load_cluster(options.cluster) if options.cluster else preset_for(device_name(device))
     cases = {str(case): case for case in CASES}
 
     def compare(label: str) -> dict[str, Any]:
+        if cluster is None:
+            raise NotRun("this card has no preset: give --cluster")
         graph, scale, overrides, ranks = cases[label]
         fixed = "data.name=synthetic", "parallel.partition=equal", "parallel.strategy=single"
         job = Job(MirroredCollectives(ranks) if ranks > 1 else Collectives(), device)

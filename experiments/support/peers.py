@@ -24,7 +24,8 @@ def pyg(edge_index: Tensor, nodes: int) -> Attend:
 
 
 def compiled_pyg(edge_index: Tensor, nodes: int) -> Attend:
-    return torch.compile(pyg(edge_index, nodes), dynamic=False)
+    # With its default of three tiles, a kernel on 124M edges failed to launch on an H100.
+    return torch.compile(pyg(edge_index, nodes), dynamic=False, options={"triton.max_tiles": 2})
 
 
 def dgl(edge_index: Tensor, nodes: int) -> Attend:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from gtscale import data
 from gtscale.agp.cluster.schema import Cluster, grouped
+from gtscale.agp.cost.replay import Replay
 from gtscale.agp.cost.shard_sizes import ShardCounter
 from gtscale.agp.cost.step_time import step_time
 from gtscale.agp.cost.work import Rates, Scale
@@ -17,6 +18,8 @@ from gtscale.agp.workload import Workload, size_like, workload_of
 from gtscale.config import ParallelConfig, load_config
 from gtscale.errors import UserError
 from gtscale.runs.records import read_summary
+
+_LAUNCH_BOUND = 0.7  # A run is taken to have waited for its host if the predicted launches fill this share of its step.
 
 
 class _Predicted(BaseModel):
@@ -31,17 +34,26 @@ class _Summary(BaseModel):
     ranks: int
     backend: str
     step_seconds: PositiveFloat
+    cuda_graph: bool = False
     predicted: _Predicted | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Calibration:
-    """A finished run, and the factor by which all predicted compute is scaled to match it."""
+    """A finished run, and the factor by which the predictions are scaled to match it.
+
+    The factor is that of all compute. But if the run's GPU mostly waited for its host, it is that of the launches.
+    """
 
     run: Path
     workload: Workload
     backend: str
-    scale: float  # measured over predicted
+    factor: float  # measured over predicted
+    is_launch_bound: bool
+
+    @property
+    def scale(self) -> Scale:
+        return Scale(launching=self.factor) if self.is_launch_bound else Scale(self.factor, self.factor)
 
     def timed(self, workload: Workload, plan: Plan) -> bool:
         """Tell whether this plan for this workload is the run itself."""
@@ -50,7 +62,7 @@ class Calibration:
             return job.size, job.config.model, job.config.train.precision, parallel.recompute, parallel.partition
 
         ours = timing_keys(self.workload, self.workload.config.parallel)
-        return plan.ranks == 1 and timing_keys(workload, plan.parallel) == ours
+        return plan.ranks == 1 and not self.is_launch_bound and timing_keys(workload, plan.parallel) == ours
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,8 +107,13 @@ def calibrate(run: Path, cluster: Cluster) -> Calibration:
     if (workload.size.nodes, workload.size.edges) != (summary.nodes, summary.edges):
         raise UserError(f"--calibrate: the graph of {run} has changed since that run. Run it again.")
     plan = Plan(1, config.parallel).changed(strategy="single")
-    predicted = step_time(workload, Rates(cluster), plan, ShardCounter(workload).shards(plan))
-    return Calibration(run, workload, summary.backend, summary.step_seconds / predicted.seconds)
+    rates, shards, measured = Rates(cluster), ShardCounter(workload).shards(plan), summary.step_seconds
+    if summary.backend == cluster.hardware.device == "cuda" and not summary.cuda_graph:
+        launching = Replay(workload, plan, shards, "cuda").trace.calls() * rates.dense.call_seconds
+        if launching >= _LAUNCH_BOUND * measured:
+            return Calibration(run, workload, summary.backend, measured / launching, is_launch_bound=True)
+    work = step_time(workload, rates, plan, shards, Scale(launching=0)).seconds
+    return Calibration(run, workload, summary.backend, measured / work, is_launch_bound=False)
 
 
 def _read_summary(run: Path) -> _Summary:

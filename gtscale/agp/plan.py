@@ -96,6 +96,7 @@ class StepTime:
     transfers: float  # of node features and their gradients, hidden or not
     bytes_sent: float  # by all ranks, as in summary.json
     exchanges: int  # the number of those transfers
+    idle: float = 0.0  # the part of `dense` in which a GPU waits for its host to launch kernels
 
     @property
     def compute(self) -> float:
@@ -115,7 +116,8 @@ class StepTime:
             return self
         parts = self.sparse, self.dense, self.communication
         sparse, dense, communication = (Quantity(factor * part.value, Provenance.ESTIMATED) for part in parts)
-        return StepTime(sparse, dense, communication, factor * self.transfers, factor * self.bytes_sent, self.exchanges)
+        transfers, bytes_sent, idle = (factor * each for each in (self.transfers, self.bytes_sent, self.idle))
+        return StepTime(sparse, dense, communication, transfers, bytes_sent, self.exchanges, idle)
 
     def with_compute(self, provenance: Provenance) -> "StepTime":
         """Return the same times, of which a measurement has given the sparse and the dense this provenance."""

@@ -153,7 +153,7 @@ class Planner:
 
     def _scale(self, plan: Plan) -> Scale:
         if self.calibration is not None:
-            return Scale(*[self.calibration.scale] * len(Scale._fields))
+            return self.calibration.scale
         return Scale() if self.trial is None else self.trial.scale(plan)
 
     def _best_partition(self, plan: Plan) -> Prediction:

@@ -18,6 +18,7 @@ from gtscale.registry.layers import LAYERS, Layer
 
 _USUAL_SIZE = GraphSize(nodes=0, edges=0, features=128, edge_features=0, outputs=40)
 _HELD_OUT_SHARE = 1 - LINK_FRACTIONS[0]
+SHORTEST_CAPTURED_RUN = 14  # epochs: four in which the trainer decides, and ten that repay the capture
 # The share of nodes in each published training split.
 _TRAIN_SHARES = {
     "ogbn-arxiv": 0.54,
@@ -132,10 +133,11 @@ class Workload:
         return bool(self.config.model.attention_dropout or self.hidden_edge_share)
 
     @property
-    def repeats_its_launches(self) -> bool:
-        """Whether every step launches the same kernels and runs no code of the user's, as a CUDA graph requires."""
+    def can_be_captured(self) -> bool:
+        """Whether a run on one GPU may replay its step as a CUDA graph. This foresees the trainer's `LaunchMonitor`."""
         train, runs_own_code = self.config.train, not self.built_in or self.config.objects.loss is not None
-        return not (runs_own_code or self.is_link or train.cluster_epochs or train.prioritises_edges)
+        steps_differ = self.is_link or train.cluster_epochs or train.prioritises_edges
+        return not (runs_own_code or steps_differ or train.trace) and train.epochs >= SHORTEST_CAPTURED_RUN
 
     @property
     def hidden_edge_share(self) -> float:

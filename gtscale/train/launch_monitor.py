@@ -5,6 +5,7 @@ import statistics
 
 import torch
 
+from gtscale.agp.workload import SHORTEST_CAPTURED_RUN
 from gtscale.errors import UserError
 from gtscale.kernels.dispatch import backend_for
 from gtscale.models.graph_model import GraphModel
@@ -20,7 +21,7 @@ from gtscale.units import time_text
 WINDOW = 3  # steps whose median is taken, after one that builds what the kernels keep or uploads the graph
 LAUNCH_BOUND = 0.8  # If the host is launching for this share of a step, the GPU is taken to be waiting for it.
 MIN_GAIN = 0.05  # of a step; a graph that saves less is not worth its memory
-MIN_EPOCHS_LEFT = 10  # A capture costs a few steps.
+MIN_EPOCHS_LEFT = SHORTEST_CAPTURED_RUN - WINDOW - 1  # A capture costs a few steps.
 
 
 class LaunchMonitor:
@@ -76,7 +77,7 @@ class LaunchMonitor:
             self._console.info(f"{finding}, so the graph is dropped")
 
     def _obstacle(self, epochs_left: int) -> str | None:
-        """Return why the step must not be captured, if it must not."""
+        """Return why the step must not be captured, if it must not. The planner foresees it in `can_be_captured`."""
         trainer, device = self._trainer, self._trainer.job.device
         if not self._allowed:
             return "GTSCALE_CUDA_GRAPH is 0"

@@ -51,12 +51,16 @@ def test_every_candidate_adds_up_and_its_overrides_load(plan):
         assert (parallel.strategy, parallel.wire) == (c["strategy"], "exact")
 
 
-def test_the_front_holds_the_plans_than_which_none_is_both_faster_and_cheaper(plan):
-    candidates = plan(*PRODUCTS)["candidates"]
-    costs = [(c["step_seconds"], c["gpus"] * c["step_seconds"]) for c in candidates]
-    unbeaten = [not any(time < own[0] and cost < own[1] for time, cost in costs) for own in costs]
-    assert [c["on_front"] for c in candidates] == unbeaten
-    assert 3 <= sum(unbeaten) <= 4  # At most the fastest plan of each number of GPUs.
+def test_the_front_is_the_fastest_plan_of_each_gpu_count_while_efficiency_falls(plan):
+    by_time = sorted(plan(*PRODUCTS)["candidates"], key=lambda c: -c["step_seconds"])
+    fastest = {c["gpus"]: c for c in by_time}
+    assert [c for c in by_time if c["on_front"]] == [fastest[gpus] for gpus in (1, 2, 4, 8)]
+
+
+def test_it_says_when_more_gpus_would_wait_for_their_host(plan):
+    found = plan("--nodes=170K", "--edges=2.3M", "--cluster=b200-nvlink")
+    assert found["best"]["gpus"] == 1 and "for the host to launch its kernels" in found["reason"]
+    assert {c["basis"]["dense"] for c in found["candidates"]} == {"estimated"}
 
 
 def test_the_command_for_a_job_without_a_file_is_that_job(plan):
@@ -227,11 +231,22 @@ def test_one_run_calibrates_the_compute(agp, plan, tmp_path):
     assert (after[0]["step_seconds"], after[0]["basis"]["step"]) == (pytest.approx(0.5), "measured")
     factor = 0.5 / before[0]["step_seconds"]
     assert after[2]["sparse_seconds"] == pytest.approx(factor * before[2]["sparse_seconds"])
-    # So small a step on two GPUs takes as long as its launches, which also hide its transfers.
-    assert after[2]["step_seconds"] == pytest.approx(factor * before[2]["step_seconds"], rel=0.01)
+    assert after[2]["step_seconds"] < 0.2 * factor * before[2]["step_seconds"]  # The launches take no longer.
     for change, message in (({"ranks": 2}, "2 ranks"), ({"edges": 7}, "has changed"), ({"step_seconds": 0}, "damaged")):
         (tmp_path / "summary.json").write_text(json.dumps(summary | change))
         assert message in agp("plan", *words, "--calibrate", tmp_path)[2]
+
+
+def test_a_run_that_waited_for_its_host_calibrates_only_the_launches(plan, tmp_path):
+    (tmp_path / "config.yaml").write_text(dump_config(load_config(None, SMALL)))
+    words = [*SMALL, "--cluster=h100-nvlink"]
+    before = plan(*words)["candidates"]
+    summary = {"nodes": 600, "edges": 3600, "ranks": 1, "backend": "cuda", "step_seconds": 0.01, "cuda_graph": False}
+    (tmp_path / "summary.json").write_text(json.dumps(summary))
+    after = plan(*words, "--calibrate", tmp_path)
+    assert after["candidates"][0]["step_seconds"] == before[0]["step_seconds"]  # It is replayed as a CUDA graph.
+    assert 0.01 < after["candidates"][2]["step_seconds"] < 0.02 < before[2]["step_seconds"]
+    assert "The time to launch kernels is scaled by" in " ".join(after["notes"])
 
 
 def test_awkward_names_stay_one_word_in_the_command_and_the_script(agp, plan, tmp_path):

@@ -196,6 +196,12 @@ def test_a_flag_gives_the_compute_of_an_unknown_gpu(agp, log, tmp_path):
     assert agp("import", path, "--out", path)[0] == 2
 
 
+@pytest.mark.parametrize(("gpu", "is_timed"), [("NVIDIA H100 80GB HBM3", True), ("NVIDIA H100 PCIe", False)])
+def test_only_the_presets_own_card_takes_its_timings(log, gpu, is_timed):
+    cluster, _ = import_logs([log(nccl_log(gpu))])
+    assert bool(cluster.compute.kernels) == is_timed == ("measured" in cluster.compute_sources[0])
+
+
 def test_the_real_logs_plan_across_hosts_only_with_the_log_that_spans_them(agp, real_data, tmp_path):
     logs = [real_data / "collectives" / name for name in ("h100_1node_8gpu.log", "h100_10node_80gpu.log")]
     plans = []

@@ -85,7 +85,7 @@ def test_a_run_of_the_default_length_takes_clusters_on_the_benchmarks_graph(monk
 
 def test_clusters_that_do_not_help_are_not_taken():
     dataset = dataset_of(LARGE)
-    found = planned(*LARGE, A100, LONG)
+    found = planned(*LARGE, H100, LONG)
     assert has_clusters(dataset)
     assert (found.config.parallel.partition, len(found.notes)) == ("balanced", 1)
 
@@ -93,7 +93,7 @@ def test_clusters_that_do_not_help_are_not_taken():
 @pytest.mark.parametrize("setting", ["parallel.partition=balanced", "parallel.strategy=single", GCN, "model.hidden=32"])
 def test_the_users_choice_or_class_and_a_graph_that_fits_the_cache_keep_the_ids_order(setting):
     dataset = dataset_of(COMMUNITIES)
-    job = [*COMMUNITIES, A100, "train.epochs=100000", *setting.split()]
+    job = [*COMMUNITIES, H100, "train.epochs=100000", *setting.split()]
     assert planned(*job).config.parallel.partition == "balanced" and not has_clusters(dataset)
     load_clusters(dataset)
     assert planned(*job).config.parallel.partition == "balanced"

@@ -42,7 +42,8 @@ def per_edge(samples, nodes, reuse=UNIFORM, lanes=16, on_gpu=False, **changes):
 def test_a_random_graph_takes_what_the_samples_took_and_a_local_one_less():
     sweep = [kernel(1024, 1), kernel(16384, 1.5), kernel(262144, 4)]
     for sample in sweep:
-        assert per_edge(sweep, sample.nodes) == (pytest.approx(sample.per_edge), BETWEEN)
+        for on_gpu in (False, True):
+            assert per_edge(sweep, sample.nodes, on_gpu=on_gpu) == (pytest.approx(sample.per_edge), BETWEEN)
     assert per_edge(sweep, 262144, 1.0 * (DISTANCES < 1000))[0] == pytest.approx(1)
     assert per_edge(sweep, 300000)[1] == per_edge(sweep, 1024, precision="bf16")[1] == ESTIMATED
 

@@ -141,6 +141,9 @@ def test_a_host_launches_ahead_while_its_gpu_works():
     ("override", "is_replayed"),
     [
         ("model.conv=gcn", True),
+        ("train.epochs=14", True),
+        ("train.epochs=13", False),
+        ("train.trace=true", False),
         ("data.task=link", False),
         ("parallel.features=host", False),
         ("train.edge_dropout=0.1 train.edge_priority=true", False),
@@ -148,4 +151,4 @@ def test_a_host_launches_ahead_while_its_gpu_works():
 )
 def test_one_gpu_does_not_wait_for_launches_if_its_step_can_be_a_cuda_graph(override, is_replayed):
     seconds, launching = on_h100s(1, *override.split())
-    assert seconds < 0.02 * launching if is_replayed else seconds > launching
+    assert (seconds < 0.02 * launching) if is_replayed else (seconds > launching)

@@ -1,12 +1,15 @@
 """The executors in real processes, on GPUs where there are any. One case runs the same script on CPUs."""
 
+import copy
 import json
 import subprocess
 
 import pytest
 import torch
 
+import gtscale
 from tests.conftest import ROOT
+from tests.graphs import assert_near, randn, random_edges
 from tests.ranks import launch, torchrun_command
 
 
@@ -58,3 +61,17 @@ def test_the_trainer_on_a_gpu_has_the_cpus_losses(tmp_path, ranks, precision):
 
     tolerance = 1e-4 if precision == "fp32" else 0.05
     assert losses("cuda", ranks, precision) == pytest.approx(losses("cpu", 1, "fp32"), abs=tolerance)
+
+
+@pytest.mark.parametrize("device", [on_gpus(1, "cuda")])
+def test_samples_on_a_bipartite_graph_agree_with_the_cpu_in_fp64(device):
+    graph = gtscale.Graph.from_edge_index(random_edges(50, 30, 400), (50, 30))
+    conv, inputs = gtscale.nn.TransformerConv((6, 4), 8, heads=2), (randn(3, 50, 6), randn(3, 30, 4))
+
+    def results(device, dtype):
+        layer = copy.deepcopy(conv).to(device, dtype)
+        out = layer(tuple(x.to(device, dtype) for x in inputs), gtscale.shard(graph, device=device))
+        return out, *torch.autograd.grad(out.square().sum(), layer.parameters())
+
+    for found, exact in zip(results(device, torch.float32), results("cpu", torch.float64), strict=True):
+        assert_near(found, exact, 1e-4)

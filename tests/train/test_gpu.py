@@ -14,7 +14,7 @@ from tests.typed_graphs import write_job as typed_job
 pytestmark = needs_gpu
 
 GPU = "cuda"
-EPOCHS = 12  # enough for a step to be captured as a CUDA graph, and replayed
+EPOCHS = 16  # enough for a step to be captured as a CUDA graph, and replayed
 
 
 def generated_job(folder):
@@ -49,6 +49,7 @@ NODE_JOBS = [
     (typed_job, "model.conv=sehgnn"),
 ]
 LINK_JOBS = [(link_graphs.plain_job, "model.decoder=dot"), (link_graphs.typed_job, "model.conv=hgt")]
+NOT_CAPTURED = "features=host", "train.clusters", "train.edge_priority", "model.class", "train.trace"
 
 
 @pytest.fixture
@@ -80,7 +81,10 @@ def test_losses_and_predictions_are_those_of_the_cpu(succeed, tmp_path, write_jo
     write_job(tmp_path)
     expected = train(succeed, "cpu", f"{overrides} parallel.cluster=cpu.json")
     assert train(succeed, GPU, overrides) == pytest.approx(expected, abs=1e-4)
-    options = "--top-k 3" if (write_job, overrides) in LINK_JOBS else "--embeddings"
+    is_link = (write_job, overrides) in LINK_JOBS
+    is_captured = json.loads(Path(GPU, "summary.json").read_text())["cuda_graph"]
+    assert is_captured != (is_link or any(word in overrides for word in NOT_CAPTURED))
+    options = "--top-k 3" if is_link else "--embeddings"
     assert_same_table_on_both_devices(succeed, f"gtscale predict {GPU} {options}")
 
 

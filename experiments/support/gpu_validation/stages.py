@@ -50,16 +50,16 @@ def stage_b(rehearse: bool) -> list[Slot]:
     rowwise = "--device cpu --nodes 1000 --rounds 1" if rehearse else "--device cuda"
     sweep = f"--graphs products-ordered {'' if rehearse else 'reddit'} --types bf16 {emulated}"
     profile = "--quick --hidden=8 model.layers=1" if rehearse else "--quick --hidden=128 train.precision=bf16"
+    planner = f"{small} --cluster h100-nvlink" if rehearse else ""
     return [
-        Slot(0.12, [_benchmark("ordered and shuffled", "gpu_kernels", kernels)]),
+        Slot(0.08, [_benchmark("ordered and shuffled", "gpu_kernels", kernels)]),
         Slot(0.05, [untuned._replace(environment={"GTSCALE_CUDA_TUNING": "off"})]),
-        Slot(0.12, [_benchmark("ncu counters", "gpu_counters", emulated)]),
-        Slot(0.15, [Step("row-wise kernels", _python(f"experiments.rowwise {rowwise} --out {OUT}"))]),
+        Slot(0.10, [_benchmark("ncu counters", "gpu_counters", emulated)]),
+        Slot(0.12, [Step("row-wise kernels", _python(f"experiments.rowwise {rowwise} --out {OUT}"))]),
         Slot(0.12, [Step("sweep", _python(f"experiments.gpu_sweep {sweep} --out {OUT}"))]),
-        Slot(0.14, [Step("agp profile", _python(f"gtscale.agp profile {profile} --out {OUT}/cluster.json"))]),
-        Slot(0.20, [_benchmark("planner's accuracy", "gpu_planner", small)]),
-        # Finding the clusters of 124M edges takes minutes, partly on one thread. The last step gets all the time left.
-        Slot(0.30, [_benchmark("shuffled step with clusters", "gpu_step", step)]),
+        Slot(0.08, [Step("agp profile", _python(f"gtscale.agp profile {profile} --out {OUT}/cluster.json"))]),
+        Slot(0.28, [_benchmark("planner's accuracy", "gpu_planner", planner)]),
+        Slot(0.17, [_benchmark("shuffled step with clusters", "gpu_step", step)]),
     ]
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from gtscale.agp.cluster.cross_validation import with_fit_error
 from gtscale.agp.cluster.nccl_log import LoggedTest, check_complete, read_log, tell_hosts_apart
 from gtscale.agp.cluster.network import within_host_note
-from gtscale.agp.cluster.presets import PRESETS, memory_notes, memory_of, preset_for, same_card
+from gtscale.agp.cluster.presets import PRESETS, memory_notes, memory_of, preset_for, same_card, with_rated_compute
 from gtscale.agp.cluster.schema import COLLECTIVES, FORMAT_VERSION, Cluster, Collective, Curve, Hardware
 from gtscale.errors import UserError
 
@@ -195,6 +195,8 @@ def _compute(gpu: str, given: Cluster | None, log: Path) -> Cluster:
         )
     if compute.hardware.device != "cuda":
         raise UserError(f"--compute is a profile of CPUs, and the logs name the {gpu}. Give one of a GPU.")
+    if compute.compute.kernels and compute.compute.ratings and not same_card(gpu, compute.hardware.name):
+        return with_rated_compute(compute)  # A preset's timings are not this card's, so plans must say "estimated".
     return compute
 
 

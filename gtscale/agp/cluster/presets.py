@@ -110,11 +110,20 @@ def _preset(
     name: str, memory_mib: int, ratings: Ratings, curves: list[Curve], *sources: str, profile: str | None = None
 ) -> Cluster:
     hardware = Hardware(device="cuda", name=name, memory_bytes=memory_mib * 2**20, ranks_per_host=8, ranks=8)
-    compute, credit = Compute(ratings=ratings), f"compute: estimated from the data sheet of the {name}"
-    if profile is not None:
-        measured = read_profile(Path(__file__).parent / "measured" / profile)
-        compute, (credit,) = measured.compute.model_copy(update={"ratings": ratings}), measured.compute_sources
-    return Cluster(hardware=hardware, sources=[*sources, credit], curves=curves, compute=compute)
+    cluster = Cluster(hardware=hardware, sources=list(sources), curves=curves, compute=Compute(ratings=ratings))
+    if profile is None:
+        return with_rated_compute(cluster)
+    measured = read_profile(Path(__file__).parent / "measured" / profile)
+    compute = measured.compute.model_copy(update={"ratings": ratings})
+    return cluster.model_copy(update={"compute": compute, "sources": [*sources, *measured.compute_sources]})
+
+
+def with_rated_compute(cluster: Cluster) -> Cluster:
+    """Return a cluster that has a data sheet, with its compute estimated from that and not from any timings."""
+    credit = f"compute: estimated from the data sheet of the {cluster.hardware.name}"
+    sources = [source for source in cluster.sources if source not in cluster.compute_sources]
+    compute = Compute(ratings=cluster.compute.data_sheet)
+    return cluster.model_copy(update={"compute": compute, "sources": [*sources, credit]})
 
 
 PRESETS = {

@@ -14,7 +14,7 @@ from gtscale.agp.cost.sparse import ATTAINED_BANDWIDTH
 from gtscale.agp.provenance import Provenance, Quantity
 
 ATTAINED_FLOPS = 0.6  # of a data sheet's
-LAUNCH_SECONDS = 1.3e-4  # of Python and the driver for each call, where that was not timed; as on an H100's host
+LAUNCH_SECONDS = 1.3e-4  # The host of the H100 preset took this long for a call. It serves where none was timed.
 
 
 class DenseRates:

@@ -8,8 +8,8 @@ Beyond the cache, an edge's time depends on how long ago its rows were last read
 fill S bytes, those distances are uniform from 0 to S. So if such a graph takes t(S) an edge, a read at distance d takes
 the slope of S t(S) at d, and any graph's time follows from its distances.
 
-A GPU goes on with the reads that hit its cache while others wait for memory. So its edges take no longer than the
-slower of two streams: all of them at the cache's speed, and those that miss at the memory's.
+A GPU goes on with the reads that hit its cache while others wait for memory. So a graph that has a share of a random
+graph's misses takes only that share of its time, though never less than the time in the cache.
 """
 
 from collections.abc import Callable, Sequence
@@ -79,9 +79,9 @@ class _Rates:
         slopes = np.diff(bounds * among(bounds, self.per_edge)) / np.maximum(np.diff(bounds), 1e-9)
         per_edge = (-np.diff(farther) * slopes).sum(-1)
         if on_gpu:
-            cached_rows = CACHE_BYTES / max(node_bytes, 1)
-            misses = np.interp(cached_rows, DISTANCES, reuse) * np.maximum(1 - cached_rows / count[:, 0], 0)
-            per_edge = np.minimum(per_edge, np.maximum(self.per_edge[0], misses * self.per_edge[-1]))
+            share_of_misses = np.interp(CACHE_BYTES / max(node_bytes, 1), DISTANCES, reuse)
+            overlapped = np.maximum(share_of_misses * among(columns, self.per_edge), self.per_edge[0])
+            per_edge = np.minimum(per_edge, overlapped)
         return edges * per_edge + rows * among(rows, self.per_row)
 
 

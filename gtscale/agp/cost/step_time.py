@@ -12,7 +12,7 @@ from gtscale.agp.cost.edge_sample import Floats
 from gtscale.agp.cost.links import LinkCosts
 from gtscale.agp.cost.replay import Replay
 from gtscale.agp.cost.shard_sizes import ShardSizes
-from gtscale.agp.cost.work import DENSE, TOTAL, Rates, Scale, Work, provenance_of, total_seconds
+from gtscale.agp.cost.work import Rates, Scale, Work, provenance_of, total_seconds
 from gtscale.agp.plan import Plan, StepTime
 from gtscale.agp.provenance import Provenance, Quantity
 from gtscale.agp.trace.lookup import count_parameters
@@ -59,6 +59,7 @@ class _Step:
         self.launch_seconds = scale.launching * rates.dense.call_seconds if _launches_each_call(replay) else 0.0
         self.clock, self.link_free = np.zeros((2, ranks))
         self.host_clock = 0.0  # A GPU's host runs ahead of it, and waits only at the end of the step.
+        self.idle = np.zeros(ranks)  # the seconds in which each GPU has waited for its host
         self.done = np.zeros((2, 2, ranks))  # the sum of the prices of all work so far
         self.under_way: list[_UnderWay] = []
         self.messages: dict[Start, _Message] = {}
@@ -86,6 +87,9 @@ class _Step:
 
         busiest = np.argmax(total_seconds(self.done))
         (on_edges, on_nodes), (rough_on_edges, rough_on_nodes) = self.done[..., busiest].tolist()
+        on_nodes += (idle := float(self.idle[busiest]))
+        if self.cluster.compute.call_seconds is None:  # The host's speed is assumed.
+            rough_on_nodes += idle
         waiting = float(self.clock.max()) - on_edges - on_nodes + self.exchanges * _overhead(self.cluster, self.plan)
         return StepTime(
             Quantity(on_edges, max(provenance_of(on_edges, rough_on_edges), self.shards.provenance)),
@@ -94,6 +98,7 @@ class _Step:
             self.transfers,
             self.bytes_sent,
             self.exchanges,
+            idle,
         )
 
     def score_links(self, links: LinkCosts) -> None:
@@ -142,13 +147,12 @@ class _Step:
         return _Message(transfer, plan.ranks, (plan.ranks - 1) * shards.source_rows.sum() * row_bytes)
 
     def compute(self, calls: _Calls) -> None:
-        """Run the calls. The time in which a GPU waits for its host to launch them counts as dense work."""
+        """Run the calls. A GPU cannot finish them before its host has launched them."""
         self.host_clock += calls.launching
         self.done += calls.price
         self.clock += total_seconds(calls.price)
-        idle = np.maximum(self.host_clock - self.clock, 0)
-        self.done[TOTAL, DENSE] += idle
-        self.clock += idle
+        self.idle += np.maximum(self.host_clock - self.clock, 0)
+        self.clock = np.maximum(self.clock, self.host_clock)
 
     def start(self, message: _Message) -> None:
         """Begin a transfer. One that is still under way goes first."""
@@ -170,9 +174,9 @@ class _Step:
 
 
 def _launches_each_call(replay: Replay) -> bool:
-    """Tell whether a GPU gets the step call by call. Where that would slow one rank, it replays a CUDA graph."""
+    """Tell whether a GPU's host launches each call. A single GPU replays its step as a CUDA graph when it can."""
     is_alone = replay.plan.ranks == 1 and replay.plan.parallel.features == "device"
-    return replay.device == "cuda" and not (is_alone and replay.workload.repeats_its_launches)
+    return replay.device == "cuda" and not (is_alone and replay.workload.can_be_captured)
 
 
 def _overhead(cluster: Cluster, plan: Plan) -> float:

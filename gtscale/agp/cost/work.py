@@ -17,7 +17,7 @@ from gtscale.agp.trace.schema import DenseCall, Size, Sizes, SparseCall, count_c
 
 HOST_TO_DEVICE = 2e10  # bytes a second from pinned memory over PCIe 4
 _UPDATE_BYTES = 48  # that the gradient's norm, its clipping and AdamW move for each weight
-_LEAST_GPU_CALL_SECONDS = 5e-6  # that an H100 spends on a call's kernels, however few bytes they move
+_LEAST_GPU_CALL_SECONDS = 5e-6  # An H100 spends this long on a call's kernels, however few bytes they move.
 _ROUGH_SHARE = 0.2  # A time counts as estimated once more than this share of it is.
 
 # A price is a `[2, 2, ranks]` array of seconds. These name the places along its first two axes.

@@ -37,6 +37,11 @@ def verdict(result: SearchResult) -> str:
             why = f"Nothing that fits has an efficiency of {result.min_efficiency:.0%}, and it comes closest"
         faster, dearer = best.seconds / fastest.seconds, fastest.device_seconds / best.device_seconds
         return f"{why}; {rival} would be {faster:.2f}x as fast for {dearer:.2f}x the cost."
+    if best.plan.ranks == 1 and fastest.time.idle > fastest.time.communication.value:
+        return (
+            f"More devices would only slow it: {rival} would wait {time_text(fastest.time.idle)} a step for the host "
+            "to launch its kernels. That takes no less time on more GPUs."
+        )
     if best.plan.ranks == 1:
         saved = max(0.0, best.time.compute - fastest.time.compute)
         return (
@@ -189,7 +194,8 @@ def notes(result: SearchResult) -> list[str]:
         if trial.device != hardware.name:
             found.append(f"The cluster is of {hardware.name}, which may compute at another speed than that.")
     if (calibration := planner.calibration) is not None:
-        found.append(f"Compute is scaled by {calibration.scale:.3g} to match the run {calibration.run}.")
+        scaled = "The time to launch kernels" if calibration.is_launch_bound else "Compute"
+        found.append(f"{scaled} is scaled by {calibration.factor:.3g} to match the run {calibration.run}.")
         if calibration.backend != hardware.device:
             found.append(f"That run used the {calibration.backend} backend, and this cluster is {hardware.device}.")
     if best is not None and config.parallel.cpu_ranks and hardware.device == "cuda":

@@ -13,7 +13,7 @@ from gtscale.runtime.collectives import Collectives
 
 SHORTEST = 1e-12  # Stands in for a difference of two timings that noise has made negative.
 _CYCLES_A_SECOND = 1.8e9  # of a GPU, roughly
-_STEP_LAUNCHING_SECONDS = 0.15  # in which a host can queue a whole step, even while it is being recorded
+_STEP_LAUNCHING_SECONDS = 0.15  # A host can queue a whole step in this time, even while it is being recorded.
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ class Timer:
 
 
 def head_start(device: torch.device, seconds: float = _STEP_LAUNCHING_SECONDS) -> None:
-    """Keep a GPU idle while the host queues the work that follows, whose timings then leave out the launches."""
+    """Make a GPU sleep while the host queues the work that follows, whose timings then leave out the launches."""
     if device.type == "cuda":
         torch.cuda._sleep(int(seconds * _CYCLES_A_SECOND))
 
