@@ -49,6 +49,7 @@ nav:
       - The run folder: run-folder.md
   - Background:
       - Benchmarks: benchmarks.md
+      - GPU benchmarks: gpu-benchmarks.md
       - Plans for large graphs: large-graphs.md
       - The CUDA backend: cuda.md
   - Development:

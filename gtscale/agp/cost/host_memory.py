@@ -14,7 +14,7 @@ from gtscale.data.datasets.catalog import named_set
 from gtscale.partition.partition import PRUNE_BELOW
 
 # The interpreter and the libraries. The first is torchrun's, with the code that all processes share. A GPU rank's is an
-# allowance for the driver and NCCL too: pytorch/pytorch#113326 reports 0.4 to 2.1 GB for a process that has used CUDA.
+# allowance for the driver and NCCL too: one rank without NCCL took 2.1 GB on an H100's host.
 LAUNCHER_BYTES = 290e6
 RANK_BYTES = {"cpu": 225e6, "cuda": 2.5e9}
 _PYG_BYTES = 130e6  # A user's class is taken to import it.
