@@ -70,16 +70,18 @@ def generated_dataset(graph: str, scale: float, device: torch.device, store: Pat
     torch.manual_seed(0)
     place = torch.rand(nodes).numpy()
     train, test = place < TRAIN_SHARE, place >= 0.1
-    splits = {"train": train, "val": ~train & ~test, "test": test}
+    val = ~train & ~test
     tiny = data.load(load_config(None, overrides).data)
     return replace(
         tiny,
-        report=replace(tiny.report, undirected=True, split_sizes=[int(mask.sum()) for mask in splits.values()]),
+        report=replace(tiny.report, undirected=True, split_sizes=[int(mask.sum()) for mask in (train, val, test)]),
         offsets=csr.offsets.numpy(),
         sources=csr.indices.numpy(),
         features=torch.randn(nodes, FEATURES, device=device).cpu().numpy(),
         labels=torch.randint(CLASSES, (nodes, 1)).float().numpy(),
-        **splits,
+        train=train,
+        val=val,
+        test=test,
     )
 
 
