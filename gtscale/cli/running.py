@@ -48,7 +48,7 @@ def _collect_garbage_less_often() -> None:
     """Save the seconds that Python spends on searching torch's objects for cycles, during the imports and at exit."""
     young, middle, _ = gc.get_threshold()
     gc.set_threshold(young, middle, _FULL_COLLECTION_THRESHOLD)
-    atexit.register(gc.freeze)
+    atexit.register(gc.freeze)  # Importing a user's model takes this back.
 
 
 def _call(app: typer.Typer, name: str) -> None:

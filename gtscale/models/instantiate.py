@@ -1,6 +1,8 @@
 """Makes the user's own model: from the class that `model.class` names, or from what `gtscale.fit` was given."""
 
+import atexit
 import copy
+import gc
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -124,6 +126,8 @@ def _find(name: str, install_advice: Mapping[str, str]) -> Any:
     """Import `module:Class`, from the working directory too."""
     if (folder := str(Path.cwd())) not in sys.path:  # `python -m` adds it, but a script does not.
         sys.path.insert(0, folder)
+    # The commands skip Python's last garbage collection. A user's module may need it to flush a file that it left open.
+    atexit.unregister(gc.freeze)
     module = name.partition(":")[0]
     try:
         import_module(module)

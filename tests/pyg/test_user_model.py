@@ -16,7 +16,8 @@ from gtscale.train import run, trainer
 from gtscale.train.trainer import Trainer, build_model
 from tests.graphs import assert_near
 from tests.pyg import nets
-from tests.pyg.conftest import on_jobs, small
+from tests.pyg.conftest import SMALL, on_jobs, small
+from tests.ranks import launch
 
 NETS = "model.class=tests.pyg.nets"
 
@@ -130,3 +131,20 @@ def test_a_missing_import_is_named(folder, monkeypatch):
 def test_mistakes_are_named_before_training(overrides, message):
     with pytest.raises(UserError, match=message):
         build(small(*overrides))
+
+
+@pytest.mark.slow
+def test_a_file_that_the_users_module_leaves_open_is_flushed_at_exit(tmp_path):
+    (tmp_path / "logged.py").write_text(
+        "import torch\n"
+        "log = open('calls.txt', 'w')\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def __init__(self, in_channels, out_channels):\n"
+        "        super().__init__(in_channels, out_channels)\n"
+        "    def forward(self, x, edge_index):\n"
+        "        log.write('called ')\n"
+        "        return super().forward(x)\n"
+    )
+    done = launch("-m", "gtscale", "train", *SMALL, "model.class=logged:Net", "output=run", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert (tmp_path / "calls.txt").read_text().count("called") >= 3
