@@ -19,7 +19,7 @@ from gtscale.config import ParallelConfig, load_config
 from gtscale.errors import UserError
 from gtscale.runs.records import read_summary
 
-_LAUNCH_BOUND = 0.7  # A run is taken to have waited for its host if the predicted launches fill this share of its step.
+_SLOWEST_HOST = 3  # A step that took longer than this many times its predicted launches did not wait for them.
 
 
 class _Predicted(BaseModel):
@@ -108,11 +108,11 @@ def calibrate(run: Path, cluster: Cluster) -> Calibration:
         raise UserError(f"--calibrate: the graph of {run} has changed since that run. Run it again.")
     plan = Plan(1, config.parallel).changed(strategy="single")
     rates, shards, measured = Rates(cluster), ShardCounter(workload).shards(plan), summary.step_seconds
+    work = step_time(workload, rates, plan, shards, Scale(launching=0)).seconds
     if summary.backend == cluster.hardware.device == "cuda" and not summary.cuda_graph:
         launching = Replay(workload, plan, shards, "cuda").trace.calls() * rates.dense.call_seconds
-        if launching >= _LAUNCH_BOUND * measured:
+        if work < launching and measured < _SLOWEST_HOST * launching:
             return Calibration(run, workload, summary.backend, measured / launching, is_launch_bound=True)
-    work = step_time(workload, rates, plan, shards, Scale(launching=0)).seconds
     return Calibration(run, workload, summary.backend, measured / work, is_launch_bound=False)
 
 

@@ -237,15 +237,16 @@ def test_one_run_calibrates_the_compute(agp, plan, tmp_path):
         assert message in agp("plan", *words, "--calibrate", tmp_path)[2]
 
 
-def test_a_run_that_waited_for_its_host_calibrates_only_the_launches(plan, tmp_path):
+@pytest.mark.parametrize("seconds", [0.01, 0.06])  # The preset's host takes under 0.03 s.
+def test_a_run_that_waited_for_its_host_calibrates_only_the_launches(plan, tmp_path, seconds):
     (tmp_path / "config.yaml").write_text(dump_config(load_config(None, SMALL)))
     words = [*SMALL, "--cluster=h100-nvlink"]
     before = plan(*words)["candidates"]
-    summary = {"nodes": 600, "edges": 3600, "ranks": 1, "backend": "cuda", "step_seconds": 0.01, "cuda_graph": False}
+    summary = {"nodes": 600, "edges": 3600, "ranks": 1, "backend": "cuda", "step_seconds": seconds, "cuda_graph": False}
     (tmp_path / "summary.json").write_text(json.dumps(summary))
     after = plan(*words, "--calibrate", tmp_path)
     assert after["candidates"][0]["step_seconds"] == before[0]["step_seconds"]  # It is replayed as a CUDA graph.
-    assert 0.01 < after["candidates"][2]["step_seconds"] < 0.02 < before[2]["step_seconds"]
+    assert seconds < after["candidates"][2]["step_seconds"] < 2 * seconds
     assert "The time to launch kernels is scaled by" in " ".join(after["notes"])
 
 

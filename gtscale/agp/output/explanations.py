@@ -40,7 +40,7 @@ def verdict(result: SearchResult) -> str:
     if best.plan.ranks == 1 and fastest.time.idle > fastest.time.communication.value:
         return (
             f"More devices would only slow it: {rival} would wait {time_text(fastest.time.idle)} a step for the host "
-            "to launch its kernels. That takes no less time on more GPUs."
+            "to launch its kernels. More GPUs do not shorten that."
         )
     if best.plan.ranks == 1:
         saved = max(0.0, best.time.compute - fastest.time.compute)
